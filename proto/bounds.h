@@ -1,0 +1,42 @@
+/* Every bound that users can meet. docs/limits.md has the same table in words. */
+#pragma once
+
+#include <stdint.h>
+
+#define PROTOCOL_VERSION 1
+
+#define MAX_AVERAGES 16
+#define MAX_SLOTS 16
+#define MAX_TENSORS 250000
+#define MAX_DIMS 16
+#define MAX_NAME_BYTES 255
+#define MAX_TENSOR_NAME_BYTES 1023
+#define MAX_RULE_BYTES 511
+/* 2^53: a double holds every step exactly. */
+#define MAX_STEP INT64_C(9007199254740992)
+/* For one snapshot. Low enough that no product with a count of averages or slots overflows. */
+#define MAX_RUN_BYTES (UINT64_C(1) << 46)
+
+#define MAX_RUNS 256
+#define MAX_SESSIONS 1024
+#define MAX_READS_PER_SESSION 16
+#define MAX_WATCHES_PER_SESSION 16
+#define MAX_ENDPOINTS 8
+#define MAX_THREADS 64
+
+/* The first frame of a message, the tensor table or status that may follow it, and a chunk of values. */
+#define MAX_CONTROL_BYTES (UINT64_C(64) << 10)
+#define MAX_BULK_BYTES (UINT64_C(64) << 20)
+#define MAX_CHUNK_BYTES (UINT64_C(1) << 20)
+/* Chunks that a client keeps in flight. */
+#define CHUNK_WINDOW 8
+
+/* A remote client pings this often, and counts as gone after a lease of silence. */
+#define PING_MS 1000
+#define LEASE_MS 10000
+/* A reader that makes no progress for this long loses its version to one that needs the buffer. */
+#define READ_STALL_MS 2000
+/* How long a closing private daemon waits for a watcher that is not reading. */
+#define LINGER_MS 10000
+/* The longest that the daemon holds a request that waits. */
+#define MAX_WAIT_MS 3600000

@@ -1,0 +1,44 @@
+#include "proto/host.h"
+
+#include "proto/status.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/random.h>
+#include <time.h>
+
+uint64_t host_now_ms(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+}
+
+size_t host_cpu_count(void)
+{
+    /* Room for 8,192 CPUs: the call fails if the kernel's mask is larger than ours. */
+    cpu_set_t sets[8];
+    return sched_getaffinity(0, sizeof sets, sets) == 0 ? (size_t)CPU_COUNT_S(sizeof sets, sets) : 1;
+}
+
+uint64_t host_random(void)
+{
+    uint64_t value = 0;
+    while (value == 0)
+        REQUIRE(getrandom(&value, sizeof value, 0) >= 0 || errno == EINTR);
+    return value;
+}
+
+bool host_thread_start(pthread_t *thread, const char *name, void *(*main)(void *), void *argument)
+{
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    bool started = pthread_create(thread, NULL, main, argument) == 0;
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (started)
+        pthread_setname_np(*thread, name);
+    return started;
+}

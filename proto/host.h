@@ -1,0 +1,19 @@
+/* Small facts about this host and process that both programs need. Any thread. */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Milliseconds on the monotonic clock. */
+uint64_t host_now_ms(void);
+
+/* The CPUs that this process may run on. */
+size_t host_cpu_count(void);
+
+/* Unpredictable, and never 0. */
+uint64_t host_random(void);
+
+/* Starts a thread with all signals blocked, so that they go to the program's own threads. */
+bool host_thread_start(pthread_t *thread, const char *name, void *(*main)(void *), void *argument);

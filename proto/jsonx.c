@@ -1,0 +1,40 @@
+#include "proto/jsonx.h"
+
+#include "proto/text.h"
+
+static void abandon(json_t **container)
+{
+    json_decref(*container);
+    *container = NULL;
+}
+
+void jsonx_put(json_t **object, const char *key, json_t *value)
+{
+    if (json_object_set_new(*object, key, value) != 0)
+        abandon(object);
+}
+
+void jsonx_put_count(json_t **object, const char *key, uint64_t count)
+{
+    jsonx_put(object, key, json_integer(count < INT64_MAX ? (json_int_t)count : INT64_MAX));
+}
+
+void jsonx_append(json_t **array, json_t *value)
+{
+    if (json_array_append_new(*array, value) != 0)
+        abandon(array);
+}
+
+json_t *jsonx_step(int64_t step)
+{
+    return step < 0 ? json_null() : json_integer(step);
+}
+
+json_t *jsonx_text(const char *text)
+{
+    char escaped[4096];
+    if (text_is_name(text, sizeof escaped))
+        return json_string(text);
+    text_escape(escaped, sizeof escaped, text);
+    return json_string(escaped);
+}

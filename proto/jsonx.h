@@ -1,0 +1,15 @@
+/* Building JSON with one check at the end: when memory runs out, the container is freed and becomes NULL,
+ * and later calls pass that on. Each call takes over its value. Any thread. */
+#pragma once
+
+#include <jansson.h>
+#include <stdint.h>
+
+void jsonx_put(json_t **object, const char *key, json_t *value);
+void jsonx_put_count(json_t **object, const char *key, uint64_t count);
+void jsonx_append(json_t **array, json_t *value);
+
+/* null for a negative step. */
+json_t *jsonx_step(int64_t step);
+/* A path or the like, which may not be UTF-8: escaped if it must be. */
+json_t *jsonx_text(const char *text);

@@ -1,0 +1,71 @@
+/* What a daemon and a client on one host agree on besides the wire: where local daemons listen, the
+ * descriptor socket, and the head of a version's shared memory. Private, and versioned by SHM_VERSION. */
+#pragma once
+
+#include "proto/status.h"
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/un.h>
+
+#define SHM_VERSION 1
+
+#define IPC_PREFIX "ipc://"
+#define TCP_PREFIX "tcp://"
+#define HANDOFF_SUFFIX ".fd"
+#define LOCK_SUFFIX ".lock"
+/* A socket's path ends at 107 bytes, and the descriptor socket's is longer than the ZeroMQ one's. */
+#define MAX_IPC_PATH_BYTES (107 - (sizeof HANDOFF_SUFFIX - 1))
+#define MAX_ENDPOINT_BYTES 300
+
+/* The descriptor through which a private daemon reports its endpoint, and learns that it should end. */
+#define PARENT_FD 3
+
+/* Checks the form of an endpoint. */
+enum status endpoint_check(const char *endpoint, struct error *err);
+/* The path of an ipc endpoint, or NULL for another kind. */
+const char *endpoint_path(const char *endpoint);
+/* Allows IPv6 on a ZeroMQ socket just when `endpoint` has an address in brackets. */
+void endpoint_prepare(void *socket, const char *endpoint);
+/* The address of the descriptor socket beside a checked ipc path. */
+struct sockaddr_un handoff_address(const char *path);
+
+/* A daemon that was given no ipc endpoint listens at TEMP/polyak-UID-NAME/socket. */
+#define LOCAL_SOCKET_NAME "socket"
+/* Writes TEMP/polyak-UID-`name`. TEMP is $TMPDIR if that is usable and short enough, else /tmp. */
+void local_folder(char *out, size_t out_bytes, const char *name);
+/* Whether `path` is a real folder of this user's that nobody else can enter. */
+bool local_folder_is_private(const char *path);
+/* Calls `visit` with the socket path in each such folder, whether its daemon lives or not. */
+void local_each_socket(void (*visit)(const char *path, void *context), void *context);
+
+/* One packet on the descriptor socket, in either direction. The daemon repeats the client's packet, with
+ * `granted` and a descriptor if it has that segment for the session. Segment 0 only binds the socket to
+ * the session. */
+struct handoff_packet {
+    uint32_t shm_version;
+    uint32_t granted;
+    uint64_t session;
+    uint64_t segment;
+};
+
+/* A descriptor of -1 is none, and a NULL `fd` accepts none. Neither call waits. Receiving gives 1 for a
+ * packet, 0 if none is there yet, and -1 when the peer is gone or sent something else. */
+bool handoff_send(int socket, const struct handoff_packet *packet, int fd);
+int handoff_receive(int socket, struct handoff_packet *packet, int *fd);
+
+/* The daemon changes the generation before it overwrites a version. A reader that finds it unchanged after
+ * copying has the whole of one version. */
+struct version_head {
+    _Atomic uint64_t generation;
+};
+
+#define VERSION_HEAD_BYTES 4096
+
+/* Slots lie this far apart in their segment, so that each can be pinned for a GPU on its own. */
+static inline uint64_t slot_stride(uint64_t slot_bytes)
+{
+    return (slot_bytes / 65536 + 1) * 65536;
+}

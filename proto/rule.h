@@ -1,0 +1,49 @@
+/* Averaging rules and their text form, such as "EMA(0.999, every=8)".
+ *
+ * The text is how a rule travels: through the C API, over the wire and into saved states. Any thread. */
+#pragma once
+
+#include "proto/bounds.h"
+#include "proto/status.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum method {
+    METHOD_EMA,
+    METHOD_POLY,
+    METHOD_POWER,
+    METHOD_COSINE,
+    METHOD_DEGREE,
+    METHOD_LATEST
+};
+enum warmup {
+    WARMUP_NONE,
+    WARMUP_RATIO,
+    WARMUP_POWER,
+    WARMUP_EXP
+};
+
+#define START_NOW (-1)
+
+struct rule {
+    enum method method;
+    int64_t start; /* or START_NOW */
+    int64_t every;
+    bool counts_folds; /* clock=updates */
+    bool wide;         /* dtype=float64 */
+    bool seeded;       /* init=attach */
+    bool debias;
+    enum warmup warmup;
+    double log_decay; /* the logarithm keeps a long half-life's precision */
+    double inv_gamma, power, tau, eta, gamma;
+    int64_t steps;
+    /* Rules that were written with the same settings have the same text, whatever their order and
+     * spelling. Saved states hold it, so its form must not change. */
+    char text[MAX_RULE_BYTES + 1];
+};
+
+enum status rule_parse(struct rule *rule, const char *text, struct error *err);
+
+/* Whether two rules give a running average the same weights at the same steps. */
+bool rule_folds_alike(const struct rule *a, const struct rule *b);

@@ -1,0 +1,159 @@
+#include "proto/safetensors.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files, slots and the wire are little-endian");
+
+#define LENGTH_BYTES 8
+/* The format's own limit. */
+#define MAX_HEADER_BYTES 100000000
+
+static json_t *describe(const struct stored_tensor *tensor)
+{
+    json_t *shape = json_array();
+    for (size_t i = 0; i < tensor->ndim; i++) {
+        if (json_array_append_new(shape, json_integer(tensor->shape[i])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    }
+    return json_pack("{s:s, s:o, s:[I,I]}", "dtype", dtype_tag(tensor->dtype), "shape", shape, "data_offsets",
+                     (json_int_t)tensor->offset, (json_int_t)tensor->offset + (json_int_t)tensor->bytes);
+}
+
+static bool describe_all(json_t *root, struct stored_tensor *tensors, size_t count)
+{
+    uint64_t offset = 0;
+    for (size_t width = 8; width > 0; width /= 2) {
+        for (struct stored_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+            uint64_t elements;
+            if (dtype_bytes(tensor->dtype) != width)
+                continue;
+            REQUIRE(shape_count(tensor->ndim, tensor->shape, &elements));
+            tensor->offset = offset;
+            tensor->bytes = elements * width;
+            offset += tensor->bytes;
+            if (json_object_set_new(root, tensor->name, describe(tensor)) != 0)
+                return false;
+        }
+    }
+    return true;
+}
+
+enum status safetensors_plan(struct stored_tensor *tensors, size_t count, json_t *metadata, char **header,
+                             size_t *header_bytes, struct error *err)
+{
+    json_t *root = json_pack("{s:o}", "__metadata__", metadata);
+    size_t length = root && describe_all(root, tensors, count) ? json_dumpb(root, NULL, 0, JSON_COMPACT) : 0;
+    uint64_t padded = (length + 7) / 8 * 8;
+    *header_bytes = LENGTH_BYTES + padded;
+    *header = length > 0 && padded <= MAX_HEADER_BYTES ? malloc(*header_bytes) : NULL;
+    if (*header) {
+        memcpy(*header, &padded, LENGTH_BYTES);
+        memset(*header + LENGTH_BYTES, ' ', padded);
+        json_dumpb(root, *header + LENGTH_BYTES, length, JSON_COMPACT);
+    }
+    json_decref(root);
+    if (padded > MAX_HEADER_BYTES)
+        return error_set(err, STATUS_LIMIT,
+                         "the tensors' names and shapes are too long for a safetensors header");
+    if (!*header)
+        return error_no_memory(err);
+    for (size_t i = 0; i < count; i++)
+        tensors[i].offset += *header_bytes;
+    return STATUS_OK;
+}
+
+static bool read_entry(struct stored_tensor *tensor, json_t *entry, uint64_t data_offset)
+{
+    const char *tag;
+    json_t *shape;
+    json_int_t begin;
+    json_int_t end;
+    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &tag, "shape", &shape, "data_offsets", &begin,
+                    &end))
+        return false;
+    tensor->dtype = dtype_from_tag(tag);
+    tensor->ndim = json_array_size(shape);
+    if (tensor->dtype == DTYPE_NONE || !json_is_array(shape) || tensor->ndim > COUNT_OF(tensor->shape) ||
+        begin < 0 || end < begin)
+        return false;
+    for (size_t i = 0; i < tensor->ndim; i++) {
+        json_t *dim = json_array_get(shape, i);
+        tensor->shape[i] = json_is_integer(dim) ? json_integer_value(dim) : -1;
+    }
+    uint64_t elements;
+    tensor->offset = data_offset + (uint64_t)begin;
+    tensor->bytes = (uint64_t)(end - begin);
+    return shape_count(tensor->ndim, tensor->shape, &elements) &&
+           elements * dtype_bytes(tensor->dtype) == tensor->bytes;
+}
+
+static int compare_places(const void *left, const void *right)
+{
+    const struct stored_tensor *a = left;
+    const struct stored_tensor *b = right;
+    if (a->offset != b->offset)
+        return a->offset < b->offset ? -1 : 1;
+    return (a->bytes > b->bytes) - (a->bytes < b->bytes);
+}
+
+static enum status read_entries(struct safetensors *parsed, uint64_t data_offset, size_t file_bytes,
+                                struct error *err)
+{
+    parsed->tensors = calloc(json_object_size(parsed->root) + 1, sizeof *parsed->tensors);
+    if (!parsed->tensors)
+        return error_no_memory(err);
+    for (void *at = json_object_iter(parsed->root); at; at = json_object_iter_next(parsed->root, at)) {
+        const char *name = json_object_iter_key(at);
+        if (strcmp(name, "__metadata__") == 0)
+            continue;
+        struct stored_tensor *tensor = &parsed->tensors[parsed->count++];
+        tensor->name = name;
+        if (!read_entry(tensor, json_object_iter_value(at), data_offset))
+            return error_set(err, STATUS_INVALID, "tensor '%.255s' has a wrong dtype, shape or size", name);
+    }
+    qsort(parsed->tensors, parsed->count, sizeof *parsed->tensors, compare_places);
+    uint64_t end = data_offset;
+    for (const struct stored_tensor *tensor = parsed->tensors; tensor < parsed->tensors + parsed->count;
+         tensor++) {
+        if (tensor->offset != end)
+            return error_set(err, STATUS_INVALID, "tensor '%.255s' overlaps another, or follows a gap",
+                             tensor->name);
+        end += tensor->bytes;
+        if (end > file_bytes)
+            return error_set(err, STATUS_INVALID, "the file is cut short in tensor '%.255s'", tensor->name);
+    }
+    if (end != file_bytes)
+        return error_set(err, STATUS_INVALID, "%" PRIu64 " stray bytes follow the last tensor",
+                         file_bytes - end);
+    return STATUS_OK;
+}
+
+enum status safetensors_init(struct safetensors *parsed, const void *file, size_t file_bytes,
+                             struct error *err)
+{
+    *parsed = (struct safetensors){0};
+    uint64_t length = UINT64_MAX;
+    if (file_bytes >= LENGTH_BYTES)
+        memcpy(&length, file, LENGTH_BYTES);
+    if (length > MAX_HEADER_BYTES || length > file_bytes - LENGTH_BYTES)
+        return error_set(err, STATUS_INVALID, "it is no safetensors file, or is cut short in its header");
+    parsed->root = json_loadb((const char *)file + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, NULL);
+    enum status status =
+        json_is_object(parsed->root)
+            ? read_entries(parsed, LENGTH_BYTES + length, file_bytes, err)
+            : error_set(err, STATUS_INVALID, "its header is no JSON object with distinct names");
+    if (status != STATUS_OK)
+        safetensors_fini(parsed);
+    return status;
+}
+
+void safetensors_fini(struct safetensors *parsed)
+{
+    json_decref(parsed->root);
+    free(parsed->tensors);
+    *parsed = (struct safetensors){0};
+}

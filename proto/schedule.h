@@ -1,0 +1,40 @@
+/* Which steps a run accepts, and which averages are due at each.
+ *
+ * The writer advances the schedule, since it must know what is due before it copies anything. The daemon
+ * keeps the last one that it was sent, for the next writer. Plain data without pointers; any thread. */
+#pragma once
+
+#include "proto/averages.h"
+
+#define NO_STEP (-1)
+
+enum phase {
+    PHASE_FRESH,     /* no step yet; a late first one means that a load was forgotten */
+    PHASE_RUNNING,   /* steps only rise */
+    PHASE_INHERITED, /* the state is an earlier writer's; the next step must be explicit, and near */
+    PHASE_RESTARTED, /* after a full reset: steps may go on, or begin again */
+    PHASE_COUNT,
+};
+
+struct schedule {
+    int64_t step; /* the last one offered, or NO_STEP */
+    uint32_t phase;
+    uint32_t owed;                /* averages whose snapshot was skipped, and that stay due */
+    uint32_t floating;            /* averages with start=now that have not seen a step yet */
+    int64_t origin[MAX_AVERAGES]; /* an average's time is the step minus this */
+    uint64_t skipped, rejected;
+};
+
+void schedule_init(struct schedule *schedule, const struct averages *averages);
+
+/* Moves to `step`, or to the next one for NO_STEP, and gives the averages that are due. A repeated step
+ * has none. On failure nothing changes. */
+enum status schedule_offer(struct schedule *schedule, const struct averages *averages, int64_t step,
+                           uint32_t *due, struct error *err);
+
+/* Restarts one average's time at the present step, or at its rule's start if that is still to come. */
+void schedule_start_now(struct schedule *schedule, const struct averages *averages, size_t index);
+
+/* For a schedule that came from outside. */
+enum status schedule_check(const struct schedule *schedule, const struct averages *averages,
+                           struct error *err);
