@@ -1,0 +1,147 @@
+#include "daemon/average/state.h"
+
+#include "proto/local.h"
+
+#include <inttypes.h>
+
+/* Parts start at different offsets within a page. At the same offset, the lines that one block touches
+ * would all fall into one cache set. */
+#define PAGE_BYTES UINT64_C(4096)
+#define STAGGER_BYTES UINT64_C(192)
+
+void state_init(struct state *state, const struct layout *layout, const struct averages *averages)
+{
+    *state = (struct state){.layout = layout, .averages = averages, .slot = placement_of_slot(layout)};
+    for (size_t i = 0; i < averages->count; i++)
+        state->parts[i] = placement_of_state(layout, averages->items[i].rule.wide);
+    state->parts[PART_ONCE] = placement_of_once(layout);
+    state->bytes = sizeof(struct state_head);
+    for (size_t i = 0; i <= PART_ONCE; i++) {
+        if (state->parts[i].bytes > 0)
+            state->bytes = (state->bytes / PAGE_BYTES + 1) * PAGE_BYTES + (i + 1) * STAGGER_BYTES;
+        state->part_offsets[i] = state->bytes;
+        state->bytes += state->parts[i].bytes;
+    }
+    lanes_cut(&state->lanes, layout, &state->slot);
+}
+
+void state_format(struct state *state, void *memory)
+{
+    state->head = memory;
+    state->head->shm_version = SHM_VERSION;
+    state->book.has_once = state->parts[PART_ONCE].bytes == 0;
+    ledger_init(&state->book.ledger, state->averages);
+    state_publish(state);
+}
+
+void state_publish(struct state *state)
+{
+    uint32_t spare = !atomic_load(&state->head->current_book);
+    state->head->books[spare] = state->book;
+    atomic_store(&state->head->current_book, spare);
+}
+
+static void begin_timeline(struct state *state)
+{
+    state->book.timeline++;
+    state->committed_step = ledger_folded_step(&state->book.ledger, state->averages);
+    state_publish(state);
+}
+
+void state_inherit(struct state *state)
+{
+    ledger_inherit(&state->book.ledger, state->averages);
+    begin_timeline(state);
+}
+
+static enum status check_follows(const struct state *state, const struct schedule *next, struct error *err)
+{
+    const struct schedule *last = &state->book.ledger.schedule;
+    if (next->phase != PHASE_RUNNING && next->phase != last->phase)
+        return error_set(err, STATUS_INVALID, "the schedule's phase cannot go back without a restart");
+    if (last->phase == PHASE_RESTARTED)
+        return STATUS_OK;
+    if (next->step < last->step)
+        return error_set(err, STATUS_BAD_STEP,
+                         "step %" PRId64 " comes after step %" PRId64 ", but steps only rise", next->step,
+                         last->step);
+    for (size_t i = 0; i < state->averages->count; i++)
+        if (!mask_has(last->floating, i) &&
+            (next->origin[i] != last->origin[i] || mask_has(next->floating, i)))
+            return error_set(err, STATUS_INVALID, "the origin of average '%s' cannot move without a restart",
+                             state->averages->items[i].name);
+    return STATUS_OK;
+}
+
+enum status state_report(struct state *state, const struct schedule *schedule, struct error *err)
+{
+    TRY(check_follows(state, schedule, err));
+    state->book.ledger.schedule = *schedule;
+    state_publish(state);
+    return STATUS_OK;
+}
+
+static bool may_be_due(const struct state *state, const struct schedule *schedule, size_t index, bool seed)
+{
+    if (seed)
+        return state->averages->items[index].rule.seeded && state->committed_step == NO_STEP &&
+               state->book.ledger.clocks[index].fill == FILL_EMPTY;
+    int64_t origin = schedule->origin[index];
+    return schedule->phase == PHASE_RUNNING && !mask_has(schedule->floating, index) &&
+           (schedule->step == 0 ? origin == 0 : schedule->step > origin);
+}
+
+enum status state_check_commit(const struct state *state, const struct schedule *schedule, uint32_t due,
+                               bool seed, struct error *err)
+{
+    if (state->book.loading)
+        return error_set(err, STATUS_NO_VALUE,
+                         "a load was begun and not finished; repeat it, or reset the run");
+    if (!seed && !state->book.has_once)
+        return error_set(err, STATUS_INVALID,
+                         "the tensors with the role once must be sent before a snapshot");
+    if (!due || due & ~averages_mask(state->averages))
+        return error_set(err, STATUS_INVALID, "the mask 0x%" PRIx32 " names no average, or an unknown one",
+                         due);
+    TRY(check_follows(state, schedule, err));
+    if (!seed && schedule->step <= state->committed_step)
+        return error_set(err, STATUS_BAD_STEP,
+                         "step %" PRId64 " is not after step %" PRId64 ", which was committed",
+                         schedule->step, state->committed_step);
+    for (size_t i = 0; i < state->averages->count; i++)
+        if (mask_has(due, i) && !may_be_due(state, schedule, i, seed))
+            return error_set(err, STATUS_BAD_STEP, "average '%s' cannot be due at step %" PRId64,
+                             state->averages->items[i].name, schedule->step);
+    return STATUS_OK;
+}
+
+enum status state_begin_load(struct state *state, uint32_t parts, struct error *err)
+{
+    if (parts & ~(averages_mask(state->averages) | 1U << PART_ONCE))
+        return error_set(err, STATUS_INVALID, "the mask 0x%" PRIx32 " names an unknown average", parts);
+    state->book.loading |= parts;
+    state_publish(state);
+    return STATUS_OK;
+}
+
+enum status state_restart(struct state *state, const struct ledger *ledger, uint32_t written,
+                          struct error *err)
+{
+    struct book *book = &state->book;
+    for (size_t i = 0; i < state->averages->count; i++) {
+        bool held = book->ledger.clocks[i].fill != FILL_EMPTY && !mask_has(book->loading, i);
+        if (ledger->clocks[i].fill != FILL_EMPTY && !held && !mask_has(written, i))
+            return error_set(
+                err, STATUS_NO_VALUE,
+                "average '%s' has no whole value to go on with; repeat the load, or reset the run",
+                state->averages->items[i].name);
+    }
+    bool has_once = mask_has(written, PART_ONCE) || (book->has_once && !mask_has(book->loading, PART_ONCE));
+    if (!has_once && ledger_folded_step(ledger, state->averages) != NO_STEP)
+        return error_set(err, STATUS_INVALID, "the tensors with the role once must be sent before a load");
+    book->has_once = has_once || state->parts[PART_ONCE].bytes == 0;
+    book->loading = 0;
+    book->ledger = *ledger;
+    begin_timeline(state);
+    return STATUS_OK;
+}

@@ -1,0 +1,73 @@
+/* polyakd: the whole order of starting and stopping. */
+#include "daemon/lifetime.h"
+#include "daemon/server/server.h"
+#include "daemon/system/log.h"
+#include "proto/text.h"
+
+#include <stdlib.h>
+
+enum {
+    EXIT_USAGE = 2
+};
+
+static int fail(const struct options *options, const struct error *err, int code)
+{
+    if (options->is_private)
+        lifetime_tell_parent(err->status, err->message);
+    else
+        log_error("%s%s", err->message, code == EXIT_USAGE ? " (see polyakd --help)" : "");
+    return code;
+}
+
+static void announce(const struct server *server)
+{
+    if (server->options->is_private)
+        lifetime_tell_parent(STATUS_OK, server->listeners[0].endpoint);
+    for (size_t i = 0; i < server->listener_count; i++)
+        log_info("listening on %s", server->listeners[i].endpoint);
+    log_info("ready: version " POLYAK_VERSION_TEXT ", %s kernels, %zu threads, up to %s",
+             server->kernels->name, server->pool.thread_count, size_text(server->budget.limit_bytes).chars);
+}
+
+static enum status serve(const struct options *options, const struct kernels *kernels, struct error *err)
+{
+    static struct server server;
+    struct lifetime lifetime;
+    uv_loop_t loop;
+    lifetime_prepare_process(options->is_private);
+    log_set_quiet(options->is_private);
+    if (uv_loop_init(&loop) != 0)
+        return error_errno(err, "start", "the event loop");
+    lifetime_init(&lifetime, &loop, options->is_private);
+
+    enum status status = server_init(&server, &loop, options, kernels, err);
+    if (status == STATUS_OK) {
+        announce(&server);
+        uv_run(&loop, UV_RUN_DEFAULT);
+    }
+
+    lifetime_fini(&lifetime);
+    server_stop(&server);
+    uv_run(&loop, UV_RUN_DEFAULT); /* until the workers' jobs are back */
+    server_fini(&server);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    REQUIRE(uv_loop_close(&loop) == 0);
+    return status;
+}
+
+int main(int argc, char **argv)
+{
+    struct options options;
+    const struct kernels *kernels;
+    struct error err;
+    if (options_parse(&options, argc, argv, &err) != STATUS_OK ||
+        kernels_choose(getenv("POLYAK_KERNELS"), &kernels, &err) != STATUS_OK)
+        return fail(&options, &err, EXIT_USAGE);
+    if (options.help)
+        options_print_help(stdout);
+    else if (options.version)
+        puts("polyakd " POLYAK_VERSION_TEXT);
+    else if (serve(&options, kernels, &err) != STATUS_OK)
+        return fail(&options, &err, EXIT_FAILURE);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,55 @@
+# Each instruction set is built with its own flags, and chosen at run time.
+vector_kernels = []
+if host_machine.cpu_family() == 'x86_64'
+  vector_kernels += static_library(
+    'avx2',
+    'kernels/avx2.c',
+    c_args: ['-mavx2', '-mfma', '-mf16c'],
+    include_directories: root,
+  )
+endif
+
+daemon_needs = [proto, needed['libuv']]
+daemon_lib = static_library(
+  'daemon',
+  files(
+    'average/freeze.c',
+    'average/lanes.c',
+    'average/pass.c',
+    'average/state.c',
+    'average/weight.c',
+    'kernels/dispatch.c',
+    'kernels/plain.c',
+    'lifetime.c',
+    'options.c',
+    'server/handoff.c',
+    'server/listener.c',
+    'server/loads.c',
+    'server/overview.c',
+    'server/pipeline.c',
+    'server/reads.c',
+    'server/request.c',
+    'server/run.c',
+    'server/server.c',
+    'server/session.c',
+    'server/snapshots.c',
+    'server/transport.c',
+    'server/versions.c',
+    'server/watches.c',
+    'server/writer.c',
+    'system/budget.c',
+    'system/log.c',
+    'system/pool.c',
+    'system/resources.c',
+    'system/segment.c',
+  ),
+  link_with: vector_kernels,
+  dependencies: daemon_needs,
+)
+daemon = declare_dependency(link_with: daemon_lib, dependencies: daemon_needs)
+
+polyakd = executable('polyakd', 'main.c', dependencies: daemon, install: true)
+if wheel
+  # The package starts its own copy, so a private daemon never depends on PATH.
+  executable('polyakd-sidecar', 'main.c', dependencies: daemon, install: true, install_dir: package_dir)
+endif

@@ -1,0 +1,135 @@
+#include "daemon/options.h"
+
+#include "daemon/system/resources.h"
+#include "proto/host.h"
+#include "proto/local.h"
+#include "proto/text.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <string.h>
+
+bool size_parse(const char *text, uint64_t *bytes)
+{
+    static const char units[] = "KMGTP";
+    double value;
+    const char *rest = number_parse(text, &value);
+    if (!rest)
+        return false;
+    rest += strspn(rest, " ");
+    const char *unit = *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
+    if (unit) {
+        value = ldexp(value, 10 * (int)(unit - units + 1));
+        rest += tolower((unsigned char)rest[1]) == 'i' ? 2 : 1;
+    }
+    if ((*rest && strcasecmp(rest, "B") != 0) || value < 1 || value >= 0x1p63)
+        return false;
+    *bytes = (uint64_t)value;
+    return true;
+}
+
+static enum status set_listen(struct options *options, const char *value, struct error *err)
+{
+    if (options->listen_count == MAX_ENDPOINTS)
+        return error_set(err, STATUS_INVALID, "--listen can be given at most %d times", MAX_ENDPOINTS);
+    options->listen[options->listen_count++] = value;
+    return endpoint_check(value, err);
+}
+
+static enum status set_max_memory(struct options *options, const char *value, struct error *err)
+{
+    if (!size_parse(value, &options->max_memory_bytes))
+        return error_set(err, STATUS_INVALID, "--max-memory must be a size such as 512M or 40G, not '%s'",
+                         value);
+    return STATUS_OK;
+}
+
+static enum status set_threads(struct options *options, const char *value, struct error *err)
+{
+    double count;
+    const char *rest = number_parse(value, &count);
+    if (!rest || *rest || count < 1 || count > MAX_THREADS || count != floor(count))
+        return error_set(err, STATUS_INVALID, "--threads must be from 1 to %d, not '%s'", MAX_THREADS, value);
+    options->thread_count = (size_t)count;
+    return STATUS_OK;
+}
+
+/* A row has a value and a setter, or is a switch at `offset`. One without help is not for people. */
+static const struct row {
+    const char *name;
+    const char *value;
+    enum status (*set)(struct options *options, const char *value, struct error *err);
+    size_t offset;
+    const char *help;
+} rows[] = {
+    {"--listen", "ENDPOINT", set_listen, 0, "ipc://PATH or tcp://HOST:PORT; may be repeated"},
+    {"--insecure", NULL, NULL, offsetof(struct options, insecure),
+     "allow TCP without keys, for anyone who can reach it"},
+    {"--max-memory", "SIZE", set_max_memory, 0,
+     "for all runs together (default: 90% of what is free at start)"},
+    {"--threads", "N", set_threads, 0, "worker threads (default: a quarter of the CPUs, from 2 to 8)"},
+    {"--help", NULL, NULL, offsetof(struct options, help), "show this text"},
+    {"-h", NULL, NULL, offsetof(struct options, help), NULL},
+    {"--version", NULL, NULL, offsetof(struct options, version), "show the version"},
+    {"--private", NULL, NULL, offsetof(struct options, is_private), NULL},
+};
+
+void options_print_help(FILE *out)
+{
+    fputs("Usage: polyakd [OPTION]...\n"
+          "Keep weight averages for training jobs, and serve them to evaluators.\n\n",
+          out);
+    for (const struct row *row = rows; row < rows + COUNT_OF(rows); row++) {
+        char left[40];
+        snprintf(left, sizeof left, "%s %s", row->name, row->value ? row->value : "");
+        if (row->help)
+            fprintf(out, "  %-20s %s\n", left, row->help);
+    }
+    fputs("\nWithout an ipc endpoint it also listens where this user's clients look for local daemons.\n",
+          out);
+}
+
+static enum status parse_one(struct options *options, char ***argument, struct error *err)
+{
+    const char *text = *(*argument)++;
+    size_t length = strcspn(text, "=");
+    for (const struct row *row = rows; row < rows + COUNT_OF(rows); row++) {
+        if (strlen(row->name) != length || strncmp(row->name, text, length) != 0)
+            continue;
+        if (!row->set && text[length])
+            return error_set(err, STATUS_INVALID, "%s takes no value", row->name);
+        if (!row->set) {
+            *(bool *)((char *)options + row->offset) = true;
+            return STATUS_OK;
+        }
+        if (!text[length] && !**argument)
+            return error_set(err, STATUS_INVALID, "%s needs a value: %s", row->name, row->value);
+        return row->set(options, text[length] ? text + length + 1 : *(*argument)++, err);
+    }
+    return error_set(err, STATUS_INVALID, "unknown option '%s'", text);
+}
+
+/* A few threads saturate memory, and the rest of the CPUs are for the trainer's data loaders. */
+static size_t default_thread_count(void)
+{
+    size_t cpus = resources_cpu_count("", host_cpu_count());
+    return cpus >= 32 ? 8 : cpus >= 8 ? cpus / 4 : cpus >= 2 ? 2 : 1;
+}
+
+enum status options_parse(struct options *options, int argc, char **argv, struct error *err)
+{
+    *options = (struct options){0};
+    for (char **argument = argv + 1; argument < argv + argc;)
+        TRY(parse_one(options, &argument, err));
+    for (size_t i = 0; i < options->listen_count; i++)
+        if (!endpoint_path(options->listen[i]) && !options->insecure)
+            return error_set(
+                err, STATUS_INVALID,
+                "anyone who can reach %s could read and change every run; to allow that, add --insecure",
+                options->listen[i]);
+    if (!options->thread_count)
+        options->thread_count = default_thread_count();
+    if (!options->max_memory_bytes)
+        options->max_memory_bytes = resources_free_bytes("") / 10 * 9;
+    return STATUS_OK;
+}

@@ -1,0 +1,97 @@
+#include "daemon/server/handoff.h"
+
+#include "daemon/server/run.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define MAX_HANDOFFS (MAX_SESSIONS + 64)
+
+/* A session gets the memory of the run that it writes and of the versions that it reads, and no other. */
+static const struct segment *find_segment(const struct session *session, uint64_t id)
+{
+    const struct run *run = session->run;
+    if (run && run->slots.segment.id == id)
+        return &run->slots.segment;
+    if (run && run->state_segment.id == id)
+        return &run->state_segment;
+    for (size_t i = 0; i < MAX_READS_PER_SESSION; i++) {
+        const struct version *version = session->reads[i].version;
+        if (version && version->segment.id == id)
+            return &version->segment;
+    }
+    return NULL;
+}
+
+static bool answer(struct handoff *handoff, struct handoff_packet *packet)
+{
+    struct session *session = session_find(handoff->server, packet->session);
+    if (session && !session->handoff && !handoff->session && packet->shm_version == SHM_VERSION) {
+        session->handoff = handoff;
+        handoff->session = session;
+    }
+    bool bound = session && session == handoff->session;
+    const struct segment *segment = bound && packet->segment ? find_segment(session, packet->segment) : NULL;
+    packet->shm_version = SHM_VERSION;
+    packet->granted = bound && (segment || !packet->segment);
+    return handoff_send(handoff->fd, packet, segment ? segment->fd : -1);
+}
+
+static void on_readable(uv_poll_t *handle, int status, int events)
+{
+    (void)events;
+    struct handoff *handoff = handle->data;
+    struct handoff_packet packet;
+    int received = status < 0 ? -1 : handoff_receive(handoff->fd, &packet, NULL);
+    if (received == 0 || (received > 0 && answer(handoff, &packet)))
+        return;
+    if (handoff->session)
+        session_free(handoff->session);
+    else
+        handoff_free(handoff);
+}
+
+void handoff_new(struct server *server, int fd)
+{
+    size_t count = 0;
+    for (const struct handoff *other = server->handoffs; other; other = other->next)
+        count++;
+    struct handoff *handoff = count < MAX_HANDOFFS ? calloc(1, sizeof *handoff) : NULL;
+    if (!handoff || uv_poll_init(server->loop, &handoff->poll, fd) != 0) {
+        free(handoff);
+        close(fd);
+        return;
+    }
+    handoff->server = server;
+    handoff->fd = fd;
+    handoff->since_ms = uv_now(server->loop);
+    handoff->next = server->handoffs;
+    handoff->poll.data = server->handoffs = handoff;
+    uv_poll_start(&handoff->poll, UV_READABLE, on_readable);
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(handle->data);
+}
+
+void handoff_free(struct handoff *handoff)
+{
+    if (!handoff)
+        return;
+    struct handoff **link = &handoff->server->handoffs;
+    while (*link != handoff)
+        link = &(*link)->next;
+    *link = handoff->next;
+    uv_close((uv_handle_t *)&handoff->poll, on_closed);
+    close(handoff->fd);
+}
+
+void handoffs_expire(struct server *server)
+{
+    for (struct handoff *handoff = server->handoffs, *next; handoff; handoff = next) {
+        next = handoff->next;
+        if (!handoff->session && uv_now(server->loop) - handoff->since_ms > LEASE_MS)
+            handoff_free(handoff);
+    }
+}

@@ -1,0 +1,107 @@
+/* A run as the daemon hosts it: its state, its writer's slots, its versions, and the one job that may be
+ * working on them.
+ *
+ * Whatever changes a run calls run_advance(), which alone decides what happens next. */
+#pragma once
+
+#include "daemon/average/pass.h"
+#include "daemon/server/session.h"
+#include "daemon/server/versions.h"
+
+/* A slot or a part that chunks are filling. */
+struct inflow {
+    uint64_t filled_bytes;
+    const struct tensor *nonfinite;
+};
+
+struct commit {
+    struct snapshot snapshot;
+    uint64_t request;
+};
+
+/* Made anew for each writer, since one that stalled may still have the last ones mapped. */
+struct slots {
+    struct segment segment;
+    struct charge charge;
+    uint32_t count;
+    struct inflow inflows[MAX_SLOTS];
+    struct commit queue[MAX_SLOTS]; /* oldest first; a pass takes from the front */
+    size_t queued;
+};
+
+/* A request of the writer's whose answer has to wait. */
+struct pending {
+    bool active;
+    uint64_t request;
+};
+
+struct run {
+    struct server *server;
+    char name[MAX_NAME_BYTES + 1];
+    struct layout layout;
+    struct averages averages;
+    zmq_msg_t table; /* the layout as readers get it */
+    uint64_t table_id;
+
+    struct state state;
+    struct segment state_segment;
+    struct charge charge; /* for the state and the versions */
+    struct slots slots;
+    struct version versions[VERSION_COUNT];
+    struct inflow loads[PART_ONCE + 1];
+    uint64_t refused; /* snapshots that arrived with NaN or Inf */
+
+    struct session *writer;
+    bool closed;
+    struct pending attaching, closing;
+    uint64_t closed_ms, linger_ms;
+
+    struct job job;
+    bool busy;
+    bool froze_last;
+    uint64_t yield_until_ms; /* until then, only urgent freezes start */
+    bool removed;            /* out of the server's list, and freed when its job is back */
+    struct freeze freeze;
+    _Atomic bool populate_failed;
+};
+
+/* Takes over `layout`, whatever the result. The run has no writer yet. */
+enum status run_new(struct server *server, const char *name, struct layout *layout,
+                    const struct averages *averages, uint32_t slot_count, struct run **run,
+                    struct error *err);
+/* The run must have no writer. */
+void run_remove(struct run *run);
+
+/* NULL if there is none. */
+struct run *run_find(const struct server *server, const char *name);
+/* The same, with an error that lists the runs. */
+enum status run_lookup(const struct server *server, const char *name, struct run **run, struct error *err);
+
+enum status run_make_slots(struct run *run, uint32_t count, struct error *err);
+void run_drop_slots(struct run *run);
+
+bool run_has_live_writer(const struct run *run);
+/* What the writer committed is still folded. */
+void run_lose_writer(struct run *run);
+
+/* STATUS_STALE unless `timeline` is the present one, and the run is open to its writer. */
+enum status run_check_timeline(const struct run *run, uint64_t timeline, struct error *err);
+/* Answers request `id` of the writer with the timeline and the ledger. */
+void run_send_timeline(const struct run *run, uint64_t id);
+
+/* pipeline.c */
+void run_advance(struct run *run);
+/* STATUS_AGAIN while a job is out or a snapshot waits. Readers then hold back, so that a retry succeeds. */
+enum status run_check_idle(struct run *run, struct error *err);
+/* Has the workers take the pages of the state and the slots, then calls writer_attached(). */
+void run_populate(struct run *run);
+
+/* writer.c */
+void writer_attached(struct run *run, bool populated);
+/* Answers a Close once the last snapshot is folded and the watchers have had their chance. */
+void writer_finish_close(struct run *run);
+
+/* snapshots.c */
+/* Checks a chunk, and copies it to the block that `placement` describes. */
+enum status inflow_write(struct inflow *inflow, const struct run *run, const struct placement *placement,
+                         void *block, uint64_t offset, zmq_msg_t *chunk, struct error *err);

@@ -1,0 +1,37 @@
+/* The daemon as a whole: one libuv loop that owns every session and run.
+ *
+ * Everything under server/ runs on the loop thread and never blocks it, except the `work` functions of
+ * jobs, which touch only what their run keeps still while the job is out. */
+#pragma once
+
+#include "daemon/kernels/kernels.h"
+#include "daemon/options.h"
+#include "daemon/server/listener.h"
+#include "daemon/server/transport.h"
+#include "daemon/system/budget.h"
+#include "daemon/system/pool.h"
+
+struct server {
+    const struct options *options;
+    const struct kernels *kernels;
+    uint64_t epoch;
+    uv_loop_t *loop;
+    uv_timer_t tick;
+    struct pool pool;
+    struct budget budget;
+    struct transport transport;
+    struct listener listeners[MAX_ENDPOINTS + 1];
+    size_t listener_count;
+    struct handoff *handoffs;
+    struct session *sessions[MAX_SESSIONS];
+    size_t session_count;
+    struct run *runs[MAX_RUNS];
+    size_t run_count;
+};
+
+/* Listens on every endpoint. Whatever the result, end with server_stop(), run the loop until it returns,
+ * and call server_fini(). */
+enum status server_init(struct server *server, uv_loop_t *loop, const struct options *options,
+                        const struct kernels *kernels, struct error *err);
+void server_stop(struct server *server);
+void server_fini(struct server *server);

@@ -1,0 +1,69 @@
+#include "daemon/server/session.h"
+
+#include "daemon/server/handoff.h"
+#include "daemon/server/request.h"
+#include "daemon/server/run.h"
+#include "proto/host.h"
+
+#include <stdlib.h>
+
+enum status session_new(struct server *server, const struct peer *peer, struct session **session,
+                        struct error *err)
+{
+    if (server->session_count == MAX_SESSIONS)
+        return error_set(err, STATUS_LIMIT, "the daemon has %d clients, which is the limit", MAX_SESSIONS);
+    *session = calloc(1, sizeof **session);
+    if (!*session)
+        return error_no_memory(err);
+    (*session)->server = server;
+    (*session)->peer = *peer;
+    (*session)->id = host_random();
+    server->sessions[server->session_count++] = *session;
+    return STATUS_OK;
+}
+
+void session_free(struct session *session)
+{
+    struct server *server = session->server;
+    size_t index = 0;
+    while (server->sessions[index] != session)
+        index++;
+    server->sessions[index] = server->sessions[--server->session_count];
+    reads_drop(session);
+    if (session->run)
+        run_lose_writer(session->run);
+    handoff_free(session->handoff);
+    free(session);
+}
+
+struct session *session_find(const struct server *server, uint64_t id)
+{
+    for (size_t i = 0; i < server->session_count; i++)
+        if (server->sessions[i]->id == id)
+            return server->sessions[i];
+    return NULL;
+}
+
+uint64_t session_silence_ms(const struct session *session)
+{
+    return session->handoff ? 0 : uv_now(session->server->loop) - session->seen_ms;
+}
+
+void sessions_expire(struct server *server)
+{
+    for (size_t i = server->session_count; i-- > 0;)
+        if (!server->sessions[i]->run && session_silence_ms(server->sessions[i]) > LEASE_MS)
+            session_free(server->sessions[i]);
+}
+
+void session_send(struct session *session, uint64_t id, Polyak__Reply *reply, zmq_msg_t *bulk)
+{
+    reply->id = id;
+    transport_send(&session->server->transport, &session->peer, reply, bulk);
+}
+
+void session_answer(struct session *session, uint64_t id, const struct error *err)
+{
+    Polyak__Reply reply = reply_for(err);
+    session_send(session, id, &reply, NULL);
+}

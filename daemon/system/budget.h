@@ -1,0 +1,26 @@
+/* The memory that runs may take. Shared memory past a cgroup's limit brings the OOM killer, not an error,
+ * so every segment is paid for before it is made.
+ *
+ * A charge lives inside the object that it pays for. Loop thread only. */
+#pragma once
+
+#include "proto/status.h"
+
+#include <stdint.h>
+
+struct budget {
+    uint64_t limit_bytes;
+    uint64_t used_bytes;
+};
+
+struct charge {
+    struct budget *budget;
+    uint64_t bytes;
+};
+
+/* Reserves `bytes`, if both the budget and the host have room. Undo with charge_fini(). */
+enum status charge_init(struct charge *charge, struct budget *budget, uint64_t bytes, struct error *err);
+/* Raises a charge to `bytes`, unless it is that large already. */
+enum status charge_raise(struct charge *charge, uint64_t bytes, struct error *err);
+/* Accepts a zeroed charge. */
+void charge_fini(struct charge *charge);

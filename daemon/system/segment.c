@@ -1,0 +1,108 @@
+#include "daemon/system/segment.h"
+
+#include "proto/host.h"
+#include "proto/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Linux 5.1 and 5.14; older kernels refuse them, and older headers lack them. */
+#ifndef F_SEAL_FUTURE_WRITE
+#define F_SEAL_FUTURE_WRITE 0x10
+#endif
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+/* The mode keeps a reader from opening its descriptor again for writing through /proc. */
+static bool make_read_only(struct segment *segment)
+{
+    char path[40];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", segment->fd);
+    bool sealed = fcntl(segment->fd, F_ADD_SEALS, F_SEAL_FUTURE_WRITE) == 0;
+    int fd = fchmod(segment->fd, 0400) == 0 ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    if (fd < 0)
+        return sealed;
+    close(segment->fd);
+    segment->fd = fd;
+    return true;
+}
+
+static bool create(struct segment *segment, const char *name, bool read_only)
+{
+    segment->fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (segment->fd < 0 || ftruncate(segment->fd, (off_t)segment->bytes) != 0 ||
+        fcntl(segment->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0)
+        return false;
+    void *memory = mmap(NULL, segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->fd, 0);
+    if (memory == MAP_FAILED)
+        return false;
+    segment->memory = memory;
+    madvise(memory, segment->bytes, MADV_HUGEPAGE);
+    madvise(memory, segment->bytes, MADV_DONTDUMP);
+    return !read_only || make_read_only(segment);
+}
+
+static void destroy(const struct segment *segment)
+{
+    if (segment->memory)
+        munmap(segment->memory, segment->bytes);
+    if (segment->fd >= 0)
+        close(segment->fd);
+}
+
+enum status segment_init(struct segment *segment, const char *name, uint64_t bytes, bool read_only,
+                         struct error *err)
+{
+    *segment = (struct segment){.id = host_random(), .bytes = bytes};
+    if (create(segment, name, read_only))
+        return STATUS_OK;
+    error_format_errno(err, "make shared memory of", size_text(bytes).chars);
+    destroy(segment);
+    *segment = (struct segment){0};
+    return err->status = STATUS_NO_MEMORY;
+}
+
+bool segment_populate(const struct segment *segment, size_t lane, size_t lane_count)
+{
+    const uint64_t huge_page_bytes = 2 << 20;
+    uint64_t share = (segment->bytes / lane_count / huge_page_bytes + 1) * huge_page_bytes;
+    uint64_t begin = lane * share;
+    if (begin >= segment->bytes)
+        return true;
+    uint64_t bytes = segment->bytes - begin < share ? segment->bytes - begin : share;
+    if (madvise(segment->memory + begin, bytes, MADV_POPULATE_WRITE) == 0)
+        return true;
+    return errno == EINVAL && fallocate(segment->fd, 0, (off_t)begin, (off_t)bytes) == 0;
+}
+
+struct disposal {
+    struct job job;
+    struct segment segment;
+};
+
+static void dispose(void *context, size_t lane)
+{
+    (void)lane;
+    destroy(&((struct disposal *)context)->segment);
+}
+
+void segment_fini(struct segment *segment, struct pool *pool)
+{
+    if (!segment->id)
+        return;
+    struct disposal *disposal = malloc(sizeof *disposal);
+    if (disposal) {
+        *disposal = (struct disposal){{.work = dispose, .done = free, .context = disposal, .lane_count = 1},
+                                      *segment};
+        pool_submit(pool, &disposal->job);
+    } else {
+        destroy(segment);
+    }
+    *segment = (struct segment){0};
+}
