@@ -1,0 +1,96 @@
+#include "client/cli/cli.h"
+
+#include "proto/text.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct row {
+    const char *name, *letter, *value, *help;
+} rows[FLAG_COUNT] = {
+    [FLAG_ENDPOINT] = {"--endpoint", NULL, "ENDPOINT",
+                       "ipc://PATH or tcp://HOST:PORT (default: $POLYAK_ENDPOINT, "
+                       "else your local daemons)"},
+    [FLAG_TIMEOUT] = {"--timeout", NULL, "SECONDS",
+                      "give up after this long without progress (default: 10; 60 with --min-step)"},
+    [FLAG_JSON] = {"--json", NULL, NULL, "print JSON instead of a table"},
+    [FLAG_OUTPUT] = {"--output", "-o", "FILE", "the safetensors file to write"},
+    [FLAG_DTYPE] = {"--dtype", NULL, "DTYPE", "float16, bfloat16, float32 or float64 (default: the model's)"},
+    [FLAG_MIN_STEP] = {"--min-step", NULL, "N", "wait until the average has reached this step"},
+};
+
+static void print_help(const struct command *command)
+{
+    printf("Usage: polyak %s %s\n%s.\n\n", command->name, command->usage, command->summary);
+    for (enum flag flag = 0; flag < FLAG_COUNT; flag++) {
+        const struct row *row = &rows[flag];
+        char left[40];
+        snprintf(left, sizeof left, "%s%s%s %s", row->letter ? row->letter : "", row->letter ? ", " : "",
+                 row->name, row->value ? row->value : "");
+        if (command->flags >> flag & 1)
+            printf("  %-21s %s\n", left, row->help);
+    }
+}
+
+static bool is_named(const char *name, const char *text, size_t length)
+{
+    return name && strlen(name) == length && strncmp(name, text, length) == 0;
+}
+
+static int parse_flag(struct invocation *call, char ***argument)
+{
+    const char *text = *(*argument)++;
+    size_t length = strcspn(text, "=");
+    if (strcmp(text, "--help") == 0 || strcmp(text, "-h") == 0) {
+        print_help(call->command);
+        return EXIT_SUCCESS;
+    }
+    for (enum flag flag = 0; flag < FLAG_COUNT; flag++) {
+        const struct row *row = &rows[flag];
+        if (!(call->command->flags >> flag & 1) ||
+            !(is_named(row->name, text, length) || is_named(row->letter, text, length)))
+            continue;
+        if (!row->value && text[length])
+            return fail_usage(call->command, "%s takes no value", row->name);
+        if (row->value && !text[length] && !**argument)
+            return fail_usage(call->command, "%s needs a value: %s", row->name, row->value);
+        call->flags[flag] = !row->value ? "" : text[length] ? text + length + 1 : *(*argument)++;
+        return -1;
+    }
+    return fail_usage(call->command, "unknown option '%s'", text);
+}
+
+int arguments_parse(struct invocation *call, int argc, char **argv)
+{
+    /* Operands are gathered at the front of argv. */
+    call->operands = argv;
+    bool flags_ended = false;
+    for (char **argument = argv; argument < argv + argc && *argument;) {
+        int code = -1;
+        if (flags_ended || (*argument)[0] != '-')
+            call->operands[call->operand_count++] = *argument++;
+        else if ((flags_ended = strcmp(*argument, "--") == 0))
+            argument++;
+        else
+            code = parse_flag(call, &argument);
+        if (code >= 0)
+            return code;
+    }
+    if (call->operand_count < call->command->min_operands ||
+        call->operand_count > call->command->max_operands)
+        return fail_usage(call->command, "expected: polyak %s %s", call->command->name, call->command->usage);
+    return -1;
+}
+
+bool arguments_number(const struct invocation *call, enum flag flag, double low, double high, bool whole,
+                      double *value)
+{
+    const char *text = call->flags[flag];
+    const char *rest = text ? number_parse(text, value) : NULL;
+    if (!text || (rest && !*rest && *value >= low && *value <= high && (!whole || *value == floor(*value))))
+        return true;
+    fail_usage(call->command, "%s must be a %snumber of at least %g, not '%s'", rows[flag].name,
+               whole ? "whole " : "", low, text);
+    return false;
+}

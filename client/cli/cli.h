@@ -1,0 +1,62 @@
+/* The polyak command: what its subcommands share. It uses the library through polyak.h alone. */
+#pragma once
+
+#include "polyak.h"
+
+#include <jansson.h>
+
+enum {
+    EXIT_USAGE = 2
+};
+
+enum flag {
+    FLAG_ENDPOINT,
+    FLAG_TIMEOUT,
+    FLAG_JSON,
+    FLAG_OUTPUT,
+    FLAG_DTYPE,
+    FLAG_MIN_STEP,
+    FLAG_COUNT,
+};
+
+#define FLAG(name) (1U << FLAG_##name)
+#define CLIENT_FLAGS (FLAG(ENDPOINT) | FLAG(TIMEOUT))
+
+struct invocation {
+    const struct command *command;
+    char **operands;
+    size_t operand_count;
+    const char *flags[FLAG_COUNT]; /* NULL if not given; "" for a switch */
+    struct polyak_client *client;  /* for a command with CLIENT_FLAGS */
+};
+
+struct command {
+    const char *name;
+    const char *usage;
+    const char *summary;
+    size_t min_operands, max_operands;
+    unsigned flags;
+    int (*run)(const struct invocation *call); /* gives the exit code */
+};
+
+extern const struct command command_status, command_fetch, command_rm;
+
+/* arguments.c */
+/* Reads what follows the command's name. Gives -1 to go on, or the exit code. */
+int arguments_parse(struct invocation *call, int argc, char **argv);
+/* Reads a flag's number, or reports wrong usage. Leaves `value` alone if the flag was not given. */
+bool arguments_number(const struct invocation *call, enum flag flag, double low, double high, bool whole,
+                      double *value);
+
+/* output.c */
+/* Both print to stderr, and give the exit code. `command` may be NULL. */
+__attribute__((format(printf, 2, 3))) int fail_usage(const struct command *command, const char *format, ...);
+int fail_with(enum polyak_status status);
+
+/* Prints the JSON that a call returned, or hands it to `show`. Frees it, and gives the exit code. */
+int print_result(const struct invocation *call, enum polyak_status status, char *json,
+                 void (*show)(json_t *));
+
+/* Members of a JSON object, as "" or 0 where they are missing. */
+const char *member_text(json_t *object, const char *key);
+uint64_t member_count(json_t *object, const char *key);

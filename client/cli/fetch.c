@@ -1,0 +1,47 @@
+#include "client/cli/cli.h"
+#include "client/cli/progress.h"
+#include "proto/dtype.h"
+
+#include <inttypes.h>
+
+static int run(const struct invocation *call)
+{
+    double min_step = 0;
+    enum dtype dtype;
+    struct error err;
+    if (!call->flags[FLAG_OUTPUT])
+        return fail_usage(call->command, "fetch needs -o FILE");
+    if (dtype_parse_float(call->flags[FLAG_DTYPE], &dtype, &err) != STATUS_OK)
+        return fail_usage(call->command, "%s", err.message);
+    if (!arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step))
+        return EXIT_USAGE;
+
+    struct progress progress = {0};
+    struct polyak_fetch_options options = {
+        .size = sizeof options,
+        .dtype = call->flags[FLAG_DTYPE],
+        .wait = call->flags[FLAG_MIN_STEP] != NULL,
+        .min_step = (int64_t)min_step,
+        .progress = progress_update,
+        .context = &progress,
+    };
+    struct polyak_version *version;
+    enum polyak_status status =
+        polyak_fetch(call->client, call->operands[0], call->operands[1], &options, &version);
+    if (status == POLYAK_OK)
+        status = polyak_version_export(version, call->flags[FLAG_OUTPUT]);
+    progress_end(&progress);
+    if (status == POLYAK_OK)
+        fprintf(stderr, "wrote %zu tensors from step %" PRId64 "\n", polyak_version_tensor_count(version),
+                polyak_version_step(version));
+    polyak_version_free(version);
+    return fail_with(status);
+}
+
+const struct command command_fetch = {"fetch",
+                                      "RUN AVERAGE -o FILE [--dtype D] [--min-step N]",
+                                      "Write an average to a safetensors file",
+                                      2,
+                                      2,
+                                      CLIENT_FLAGS | FLAG(OUTPUT) | FLAG(DTYPE) | FLAG(MIN_STEP),
+                                      run};

@@ -1,0 +1,85 @@
+#include "client/cli/cli.h"
+#include "client/cli/table.h"
+#include "proto/text.h"
+
+static void show_daemons(json_t *daemons)
+{
+    json_t *table = table_new((const char *[]){"DAEMON", ">PID", "KERNELS", ">THREADS", "MEMORY", NULL});
+    for (size_t i = 0; i < json_array_size(daemons); i++) {
+        json_t *daemon = json_array_get(daemons, i);
+        table_add(table, "%s", member_text(daemon, "endpoint"));
+        table_add_count(table, daemon, "pid");
+        table_add(table, "%s", member_text(daemon, "kernels"));
+        table_add_count(table, daemon, "threads");
+        table_add(table, "%s of %s", size_text(member_count(daemon, "memory_bytes")).chars,
+                  size_text(member_count(daemon, "max_memory_bytes")).chars);
+    }
+    table_print(table, 0);
+}
+
+static void show_runs(json_t *runs)
+{
+    json_t *table =
+        table_new((const char *[]){"RUN", "STATE", ">STEP", ">SKIPPED", ">REJECTED", ">MEMORY", NULL});
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        json_t *run = json_array_get(runs, i);
+        table_add(table, "%s", member_text(run, "name"));
+        table_add(table, "%s", member_text(run, "state"));
+        table_add_count(table, run, "step");
+        table_add_count(table, run, "skipped");
+        table_add_count(table, run, "rejected");
+        table_add(table, "%s", size_text(member_count(run, "memory_bytes")).chars);
+    }
+    table_print(table, 0);
+}
+
+static void show_averages(json_t *runs)
+{
+    json_t *table = table_new((const char *[]){"RUN", "AVERAGE", ">STEP", "RULE", NULL});
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        json_t *run = json_array_get(runs, i);
+        const char *name;
+        json_t *average;
+        json_object_foreach (json_object_get(run, "averages"), name, average) {
+            table_add(table, "%s", member_text(run, "name"));
+            table_add(table, "%s", name);
+            table_add_count(table, average, "step");
+            table_add(table, "%s", member_text(average, "rule"));
+        }
+    }
+    table_print(table, 0);
+}
+
+static void show(json_t *status)
+{
+    json_t *runs = json_object_get(status, "runs");
+    if (json_array_size(json_object_get(status, "daemons")) == 0) {
+        puts("No local daemon is running. Start polyakd or a trainer, or give --endpoint.");
+        return;
+    }
+    show_daemons(json_object_get(status, "daemons"));
+    putchar('\n');
+    if (json_array_size(runs) == 0) {
+        puts("No runs.");
+        return;
+    }
+    show_runs(runs);
+    putchar('\n');
+    show_averages(runs);
+}
+
+static int run(const struct invocation *call)
+{
+    char *json;
+    enum polyak_status status =
+        polyak_status(call->client, call->operand_count ? call->operands[0] : NULL, &json);
+    return print_result(call, status, json, show);
+}
+
+const struct command command_status = {"status",
+                                       "[RUN] [--json]",
+                                       "Show daemons, their runs and their averages",
+                                       0,
+                                       1,
+                                       CLIENT_FLAGS | FLAG(JSON),
+                                       run};

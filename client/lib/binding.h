@@ -1,0 +1,49 @@
+/* What the Python package needs beyond polyak.h. It ships with its own copy of the library, so these may
+ * change in any release; they have their own symbol version to say so. polyak.h's conventions hold. */
+#pragma once
+
+#include "polyak.h"
+
+#pragma GCC visibility push(default)
+
+/* An update in stages: begin, fill every tensor, then commit or drop. One snapshot is open at a time. */
+
+/* Whether an update would copy anything. Changes nothing. */
+enum polyak_status polyak_run_is_due(struct polyak_run *run, int64_t step, bool *due);
+/* Takes a slot. `memory` is NULL if no average is due or the snapshot was skipped, and nothing is open. */
+enum polyak_status polyak_snapshot_begin(struct polyak_run *run, int64_t step, void **memory,
+                                         uint64_t *bytes);
+/* Where a tensor lies in a slot, for a caller that writes it there itself. */
+uint64_t polyak_snapshot_offset(const struct polyak_run *run, size_t tensor);
+/* Copies and checks each tensor whose address is not NULL. One that is in its place already is only checked.
+ */
+void polyak_snapshot_fill(struct polyak_run *run, const void *const *addresses);
+/* Whether each tensor whose address is not NULL still has the bits that were copied. */
+bool polyak_snapshot_matches(struct polyak_run *run, const void *const *addresses);
+/* The NaN verdict, without acting on it. */
+enum polyak_status polyak_snapshot_check(struct polyak_run *run);
+/* Drops the snapshot instead if the verdict is against it. */
+enum polyak_status polyak_snapshot_commit(struct polyak_run *run);
+/* Counts the snapshot as rejected; or takes the step back, as if it had never been offered. Both accept a run
+ * with none open. */
+void polyak_snapshot_reject(struct polyak_run *run);
+void polyak_snapshot_cancel(struct polyak_run *run);
+
+/* The first and the last step that was committed and is not known to be folded; false if there is none. */
+bool polyak_run_unfolded(struct polyak_run *run, int64_t *first, int64_t *last);
+
+/* A checksum of some ranges of memory: of every byte, or `sampled` from a few cache lines of each. */
+uint64_t polyak_digest(const void *const *addresses, const uint64_t *bytes, size_t count, bool sampled);
+
+/* A state_dict is the text from polyak_run_clocks(), and each average as it is kept. */
+enum polyak_status polyak_run_clocks(struct polyak_run *run, char **clocks);
+enum polyak_status polyak_run_state(struct polyak_run *run, const char *average,
+                                    struct polyak_version **version);
+enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clocks,
+                                         const struct polyak_values *values, size_t count, bool strict);
+
+/* polyak_run_set() for several averages at once. With `rules`, each must have followed the run's own rule. */
+enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_values *values,
+                                    const char *const *rules, size_t count, int64_t step);
+
+#pragma GCC visibility pop

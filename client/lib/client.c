@@ -1,0 +1,160 @@
+#include "client/lib/client.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#define DEFAULT_TIMEOUT_MS 60000
+
+bool client_is_forked(const struct polyak_client *client)
+{
+    return client->pid != getpid();
+}
+
+enum status client_enter(struct polyak_client *client, struct patience *patience, struct error *err)
+{
+    if (client_is_forked(client))
+        return error_set(
+            err, STATUS_FORKED,
+            "this was opened in process %d and cannot be used in its child %d; connect again here",
+            (int)client->pid, (int)getpid());
+    client->interrupted = false;
+    *patience = patience_start(client->timeout_ms, &client->interrupted);
+    return STATUS_OK;
+}
+
+void table_release(struct table *table)
+{
+    if (table && --table->references == 0) {
+        layout_fini(&table->layout);
+        free(table);
+    }
+}
+
+enum status client_add_daemon(struct polyak_client *client, const char *endpoint, struct error *err)
+{
+    if (client->daemon_count == MAX_DAEMONS)
+        return error_set(err, STATUS_LIMIT, "there are over %d local daemons; give an endpoint", MAX_DAEMONS);
+    struct daemon *daemon = calloc(1, sizeof *daemon);
+    enum status status = daemon ? link_new(endpoint, &daemon->link, err) : error_no_memory(err);
+    if (status == STATUS_OK)
+        client->daemons[client->daemon_count++] = daemon;
+    else
+        free(daemon);
+    return status;
+}
+
+void client_remove_daemon(struct polyak_client *client, size_t index)
+{
+    struct daemon *daemon = client->daemons[index];
+    client->daemons[index] = client->daemons[--client->daemon_count];
+    link_free(daemon->link);
+    table_release(daemon->table);
+    for (size_t i = 0; i < COUNT_OF(daemon->buffers); i++)
+        mapping_fini(&daemon->buffers[i].mapping);
+    free(daemon);
+}
+
+static enum status client_init(struct polyak_client *client, const struct polyak_client_options *given,
+                               struct error *err)
+{
+    struct polyak_client_options options;
+    client->pid = getpid();
+    TRY(api_read_struct(&options, sizeof options, given, 0, err));
+    client->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
+    if (options.sidecar && options.endpoint)
+        return error_set(err, STATUS_INVALID, "give an endpoint or a private daemon, not both");
+    if (options.sidecar) {
+        TRY(sidecar_init(&client->sidecar, options.sidecar, client->timeout_ms, err));
+        return client_add_daemon(client, client->sidecar.endpoint, err);
+    }
+    const char *endpoint = options.endpoint ? options.endpoint : getenv("POLYAK_ENDPOINT");
+    client->discovers = !options.endpoint && (!endpoint || !*endpoint);
+    return client->discovers ? STATUS_OK : client_add_daemon(client, endpoint, err);
+}
+
+enum polyak_status polyak_client_new(const struct polyak_client_options *options,
+                                     struct polyak_client **client)
+{
+    *client = calloc(1, sizeof **client);
+    enum status status = *client ? client_init(*client, options, api_error()) : error_no_memory(api_error());
+    if (status != STATUS_OK) {
+        polyak_client_free(*client);
+        *client = NULL;
+    }
+    return api_result(status);
+}
+
+void polyak_client_free(struct polyak_client *client)
+{
+    if (!client || client_is_forked(client))
+        return;
+    while (client->daemon_count > 0)
+        client_remove_daemon(client, 0);
+    sidecar_fini(&client->sidecar);
+    free(client);
+}
+
+const char *polyak_client_endpoint(const struct polyak_client *client)
+{
+    return client->discovers ? NULL : client->daemons[0]->link->endpoint;
+}
+
+void polyak_interrupt(struct polyak_client *client)
+{
+    client->interrupted = true;
+}
+
+static enum status ask_json(struct link *link, Polyak__Request *request, json_t **json,
+                            struct patience *patience, struct error *err)
+{
+    struct call call = {0};
+    TRY(link_connect(link, patience, err));
+    enum status status = link_call(link, request, NULL, &call, patience, err);
+    if (status == STATUS_OK) {
+        *json = json_loadb(zmq_msg_data(&call.bulk), zmq_msg_size(&call.bulk), 0, NULL);
+        if (!*json)
+            status = error_set(err, STATUS_PROTOCOL, "the daemon at %s sent malformed JSON", link->endpoint);
+    }
+    call_fini(link, &call);
+    return status;
+}
+
+enum status daemon_ask_json(struct daemon *daemon, Polyak__Request *request, json_t **json,
+                            struct patience *patience, struct error *err)
+{
+    *json = NULL;
+    enum status status = ask_json(daemon->link, request, json, patience, err);
+    return status == STATUS_DISCONNECTED ? ask_json(daemon->link, request, json, patience, err) : status;
+}
+
+enum status daemon_status(struct daemon *daemon, const char *run, json_t **json, struct patience *patience,
+                          struct error *err)
+{
+    Polyak__RunName name = POLYAK__RUN_NAME__INIT;
+    name.run = (char *)(run ? run : "");
+    return daemon_ask_json(daemon, REQUEST(STATUS, status, &name), json, patience, err);
+}
+
+enum status client_dump_json(json_t *json, char **text, struct error *err)
+{
+    *text = json_dumps(json, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+    json_decref(json);
+    return *text ? STATUS_OK : error_no_memory(err);
+}
+
+static enum status remove_run(struct polyak_client *client, const char *run, struct error *err)
+{
+    struct patience patience;
+    struct daemon *daemon;
+    TRY(client_enter(client, &patience, err));
+    TRY(client_locate(client, run, &daemon, &patience, err));
+    TRY(link_connect(daemon->link, &patience, err));
+    Polyak__RunName name = POLYAK__RUN_NAME__INIT;
+    name.run = (char *)run;
+    return link_call(daemon->link, REQUEST(REMOVE, remove, &name), NULL, NULL, &patience, err);
+}
+
+enum polyak_status polyak_remove(struct polyak_client *client, const char *run)
+{
+    return api_result(remove_run(client, run, api_error()));
+}

@@ -1,0 +1,63 @@
+/* A client: its daemons, and what it remembers about each to make repeated reads cheap. */
+#pragma once
+
+#include "client/lib/api.h"
+#include "client/lib/link.h"
+#include "client/lib/sidecar.h"
+
+#include <jansson.h>
+
+#define MAX_DAEMONS 64
+
+/* A run's layout, shared by the versions that have it. */
+struct table {
+    size_t references;
+    uint64_t id;
+    struct layout layout;
+};
+
+struct daemon {
+    struct link *link;
+    size_t users;        /* versions and watches */
+    struct table *table; /* the last one received */
+    /* Entering a mapping's pages costs as much as copying them, so a run's two buffers stay mapped. */
+    struct {
+        uint64_t segment;
+        struct mapping mapping;
+    } buffers[2];
+};
+
+struct polyak_client {
+    pid_t pid;
+    uint64_t timeout_ms;
+    atomic_bool interrupted;
+    bool discovers; /* else it has exactly one daemon */
+    bool writes;
+    struct sidecar sidecar;
+    struct daemon *daemons[MAX_DAEMONS];
+    size_t daemon_count;
+};
+
+/* Begins a public call. */
+enum status client_enter(struct polyak_client *client, struct patience *patience, struct error *err);
+bool client_is_forked(const struct polyak_client *client);
+
+enum status client_add_daemon(struct polyak_client *client, const char *endpoint, struct error *err);
+void client_remove_daemon(struct polyak_client *client, size_t index);
+
+/* Accepts NULL. */
+void table_release(struct table *table);
+
+/* Sends a request that is answered with JSON. If a session turns out to be lost, tries a new one. */
+enum status daemon_ask_json(struct daemon *daemon, Polyak__Request *request, json_t **json,
+                            struct patience *patience, struct error *err);
+/* The daemon's own status: of one run, or of all for NULL. */
+enum status daemon_status(struct daemon *daemon, const char *run, json_t **json, struct patience *patience,
+                          struct error *err);
+/* Turns `json`, which it takes over, into text for the caller. */
+enum status client_dump_json(json_t *json, char **text, struct error *err);
+
+/* discovery.c */
+/* The daemon that has `run`. A client with one daemon gives that one, unasked. */
+enum status client_locate(struct polyak_client *client, const char *run, struct daemon **daemon,
+                          struct patience *patience, struct error *err);

@@ -1,0 +1,139 @@
+/* The status of all of a client's daemons, and finding the one that has a run. */
+#include "client/lib/client.h"
+
+#include "proto/jsonx.h"
+#include "proto/text.h"
+
+#include <stdio.h>
+#include <string.h>
+
+/* A local daemon that is stopped must not hide the others for long. */
+#define DISCOVERY_MS 2000
+
+static struct daemon *find_daemon(const struct polyak_client *client, const char *endpoint)
+{
+    for (size_t i = 0; endpoint && i < client->daemon_count; i++)
+        if (strcmp(client->daemons[i]->link->endpoint, endpoint) == 0)
+            return client->daemons[i];
+    return NULL;
+}
+
+static void add_if_new(const char *path, void *context)
+{
+    char endpoint[MAX_ENDPOINT_BYTES + 1];
+    struct error ignored;
+    snprintf(endpoint, sizeof endpoint, IPC_PREFIX "%s", path);
+    if (!find_daemon(context, endpoint) && link_is_listening(path))
+        client_add_daemon(context, endpoint, &ignored);
+}
+
+static bool is_listening(const struct daemon *daemon)
+{
+    return link_is_listening(endpoint_path(daemon->link->endpoint));
+}
+
+static void discover(struct polyak_client *client)
+{
+    for (size_t i = client->daemon_count; i-- > 0;)
+        if (client->daemons[i]->users == 0 && !is_listening(client->daemons[i]))
+            client_remove_daemon(client, i);
+    local_each_socket(add_if_new, client);
+}
+
+/* Adds one daemon and its runs to `all`, each with the endpoint that reached it. */
+static enum status add_status(json_t *all, struct daemon *daemon, const char *run, struct patience *patience,
+                              struct error *err)
+{
+    json_t *status;
+    TRY(daemon_status(daemon, run, &status, patience, err));
+    json_t *endpoint = jsonx_text(daemon->link->endpoint);
+    json_t *runs = json_object_get(status, "runs");
+    json_t *about = json_object_get(status, "daemon");
+    int failed = json_object_set(about, "endpoint", endpoint);
+    for (size_t i = 0; i < json_array_size(runs); i++)
+        failed |= json_object_set(json_array_get(runs, i), "endpoint", endpoint);
+    failed |= json_array_append(json_object_get(all, "daemons"), about);
+    failed |= json_array_extend(json_object_get(all, "runs"), runs);
+    json_decref(endpoint);
+    json_decref(status);
+    return failed ? error_set(err, STATUS_PROTOCOL, "cannot read the status of %s", daemon->link->endpoint)
+                  : STATUS_OK;
+}
+
+static enum status add_all(json_t *all, struct polyak_client *client, const char *run,
+                           struct patience *patience, struct error *err)
+{
+    if (!client->discovers)
+        return add_status(all, client->daemons[0], run, patience, err);
+    discover(client);
+    for (size_t i = 0; i < client->daemon_count; i++) {
+        struct patience brief = patience_start(DISCOVERY_MS, patience->interrupted);
+        if (is_listening(client->daemons[i]) &&
+            add_status(all, client->daemons[i], run, &brief, err) == STATUS_INTERRUPTED)
+            return STATUS_INTERRUPTED;
+    }
+    if (run && json_array_size(json_object_get(all, "runs")) == 0)
+        return error_set(
+            err, STATUS_NOT_FOUND,
+            "none of this user's %zu local daemons has a run '%s'; see 'polyak status', or give an "
+            "endpoint",
+            client->daemon_count, run);
+    return STATUS_OK;
+}
+
+static enum status gather(struct polyak_client *client, const char *run, json_t **all,
+                          struct patience *patience, struct error *err)
+{
+    if (run)
+        TRY(name_check("a run", run, err));
+    *all = json_pack("{s:[], s:[]}", "daemons", "runs");
+    enum status status = *all ? add_all(*all, client, run, patience, err) : error_no_memory(err);
+    if (status != STATUS_OK)
+        json_decref(*all);
+    return status;
+}
+
+static enum status choose(const struct polyak_client *client, json_t *runs, const char *run,
+                          struct daemon **daemon, struct error *err)
+{
+    char endpoints[1024] = "";
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        const char *endpoint = json_string_value(json_object_get(json_array_get(runs, i), "endpoint"));
+        text_append(endpoints, sizeof endpoints, "%s%s", i ? ", " : "", endpoint);
+        *daemon = find_daemon(client, endpoint);
+    }
+    if (json_array_size(runs) != 1 || !*daemon)
+        return error_set(err, STATUS_INVALID,
+                         "several local daemons have a run '%s'; give one of these endpoints: %s", run,
+                         endpoints);
+    return STATUS_OK;
+}
+
+enum status client_locate(struct polyak_client *client, const char *run, struct daemon **daemon,
+                          struct patience *patience, struct error *err)
+{
+    TRY(name_check("a run", run, err));
+    *daemon = client->daemons[0];
+    if (!client->discovers)
+        return STATUS_OK;
+    json_t *all;
+    TRY(gather(client, run, &all, patience, err));
+    enum status status = choose(client, json_object_get(all, "runs"), run, daemon, err);
+    json_decref(all);
+    return status;
+}
+
+static enum status status_text(struct polyak_client *client, const char *run, char **text, struct error *err)
+{
+    struct patience patience;
+    json_t *all;
+    *text = NULL;
+    TRY(client_enter(client, &patience, err));
+    TRY(gather(client, run, &all, &patience, err));
+    return client_dump_json(all, text, err);
+}
+
+enum polyak_status polyak_status(struct polyak_client *client, const char *run, char **json)
+{
+    return api_result(status_text(client, run, json, api_error()));
+}

@@ -1,0 +1,110 @@
+#include "client/lib/sidecar.h"
+
+#include "client/lib/forks.h"
+#include "client/lib/patience.h"
+#include "proto/ipc.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define MAX_ARGUMENTS 64
+/* Starting a process on a loaded host takes longer than a short timeout for answers. */
+#define MIN_START_MS 10000
+#define STOP_MS 10000
+
+static int spawn(pid_t *pid, char *const *arguments, int child_fd)
+{
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    /* Blocked from the start, so that a signal to the job cannot end the daemon before it ignores them. */
+    sigset_t all;
+    sigfillset(&all);
+    posix_spawn_file_actions_init(&actions);
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &all);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
+    int failure = posix_spawn_file_actions_adddup2(&actions, child_fd, PARENT_FD);
+    for (int fd = STDIN_FILENO; fd <= STDOUT_FILENO && !failure; fd++)
+        failure = posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
+    if (!failure)
+        failure = posix_spawnp(pid, arguments[0], &actions, &attributes, arguments, environ);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    return failure;
+}
+
+static enum status start(struct sidecar *sidecar, const char *const *command, struct error *err)
+{
+    if (!command[0])
+        return error_set(err, STATUS_INVALID, "the private daemon's command line is empty");
+    const char *arguments[MAX_ARGUMENTS + 2] = {command[0], "--private"};
+    for (size_t i = 1; command[i]; i++) {
+        if (i == MAX_ARGUMENTS)
+            return error_set(err, STATUS_LIMIT, "the private daemon has over %d arguments", MAX_ARGUMENTS);
+        arguments[i + 1] = command[i];
+    }
+    int pair[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
+        return error_errno(err, "start", command[0]);
+    sidecar->fd = forks_guard(pair[0]);
+    int child_fd = forks_guard(pair[1]);
+    int failure =
+        sidecar->fd < 0 || child_fd < 0 ? EMFILE : spawn(&sidecar->pid, (char *const *)arguments, child_fd);
+    forks_close(&child_fd);
+    if (!failure)
+        return STATUS_OK;
+    forks_close(&sidecar->fd);
+    sidecar->pid = 0;
+    errno = failure;
+    return error_errno(err, "start", command[0]);
+}
+
+static enum status await_report(struct sidecar *sidecar, const char *program, uint64_t timeout_ms,
+                                struct error *err)
+{
+    struct patience patience = patience_start(timeout_ms > MIN_START_MS ? timeout_ms : MIN_START_MS, NULL);
+    TRY(patience_poll(&patience, sidecar->fd, "a sign of life", program, err));
+    struct error report;
+    if (recv(sidecar->fd, &report, sizeof report, MSG_DONTWAIT) != (ssize_t)sizeof report)
+        return error_set(err, STATUS_DISCONNECTED, "the private daemon '%s' ended as it started; see stderr",
+                         program);
+    report.message[sizeof report.message - 1] = '\0';
+    if (report.status != STATUS_OK)
+        return error_set(err, report.status, "cannot start the private daemon: %s", report.message);
+    snprintf(sidecar->endpoint, sizeof sidecar->endpoint, "%s", report.message);
+    return STATUS_OK;
+}
+
+enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
+                         struct error *err)
+{
+    *sidecar = (struct sidecar){.fd = -1};
+    TRY(start(sidecar, command, err));
+    enum status status = await_report(sidecar, command[0], timeout_ms, err);
+    if (status != STATUS_OK)
+        sidecar_fini(sidecar);
+    return status;
+}
+
+void sidecar_fini(struct sidecar *sidecar)
+{
+    if (!sidecar->pid)
+        return;
+    /* While its end of the pair is open the daemon lives, so the pid is still its own. */
+    struct patience patience = patience_start(STOP_MS, NULL);
+    struct error ignored;
+    shutdown(sidecar->fd, SHUT_WR);
+    if (patience_poll(&patience, sidecar->fd, "its end", sidecar->endpoint, &ignored) != STATUS_OK)
+        kill(sidecar->pid, SIGKILL);
+    while (waitpid(sidecar->pid, NULL, 0) < 0 && errno == EINTR)
+        continue;
+    forks_close(&sidecar->fd);
+    sidecar->pid = 0;
+    ipc_sweep();
+}

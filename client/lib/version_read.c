@@ -1,0 +1,223 @@
+/* A version's values: from shared memory or in chunks, into memory or into a file. */
+#include "client/lib/spread.h"
+#include "client/lib/version.h"
+#include "proto/finite.h"
+#include "proto/host.h"
+#include "proto/tensor_file.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <unistd.h>
+
+/* Copied between two looks at the generation, the interrupt flag and the clock. */
+#define STRETCH_BYTES (UINT64_C(64) << 20)
+/* A reader that loses its version this often in a row is too slow for this run. */
+#define MAX_ATTEMPTS 20
+
+struct reading {
+    struct polyak_version *version;
+    chunk_sink *sink;
+    void *context;
+};
+
+static enum status take_chunk(void *context, uint64_t offset, const void *chunk, size_t bytes,
+                              struct error *err)
+{
+    const struct reading *reading = context;
+    const struct query *query = &reading->version->query;
+    TRY(reading->sink(reading->context, offset, chunk, bytes, err));
+    if (query->progress)
+        query->progress(query->context, offset + bytes, reading->version->label.bytes);
+    return STATUS_OK;
+}
+
+static enum status map_buffer(struct polyak_version *version, const struct mapping **mapping,
+                              struct patience *patience, struct error *err)
+{
+    struct daemon *daemon = version->daemon;
+    uint64_t bytes = VERSION_HEAD_BYTES + version->label.bytes;
+    /* The buffer in use goes first, so the other is the one to replace. */
+    if (daemon->buffers[0].segment != version->label.segment) {
+        __typeof__(daemon->buffers[0]) other = daemon->buffers[1];
+        daemon->buffers[1] = daemon->buffers[0];
+        daemon->buffers[0] = other;
+    }
+    *mapping = &daemon->buffers[0].mapping;
+    if (daemon->buffers[0].segment == version->label.segment && (*mapping)->bytes >= bytes)
+        return STATUS_OK;
+    int fd;
+    TRY(link_get_segment(daemon->link, version->label.segment, &fd, patience, err));
+    mapping_fini(&daemon->buffers[0].mapping);
+    daemon->buffers[0].segment = version->label.segment;
+    enum status status = mapping_init(&daemon->buffers[0].mapping, fd, bytes, false, false, err);
+    close(fd);
+    return status;
+}
+
+static void say_still_reading(const struct polyak_version *version)
+{
+    Polyak__Pull pull = POLYAK__PULL__INIT;
+    struct error ignored;
+    pull.read = version->read;
+    link_send(version->daemon->link, REQUEST(PULL, pull, &pull), NULL, NULL, &ignored);
+}
+
+static enum status read_shared(struct reading *reading, struct patience *patience, struct error *err)
+{
+    struct polyak_version *version = reading->version;
+    const struct mapping *mapping;
+    TRY(map_buffer(version, &mapping, patience, err));
+    const struct version_head *head = (const struct version_head *)mapping->memory;
+    uint64_t said_ms = host_now_ms();
+    for (uint64_t done = 0; done < version->label.bytes; done += STRETCH_BYTES) {
+        uint64_t bytes =
+            version->label.bytes - done < STRETCH_BYTES ? version->label.bytes - done : STRETCH_BYTES;
+        TRY(take_chunk(reading, done, mapping->memory + VERSION_HEAD_BYTES + done, bytes, err));
+        atomic_thread_fence(memory_order_acquire);
+        if (atomic_load(&head->generation) != version->label.generation)
+            return error_set(err, STATUS_STALE, "the version's buffer was needed for another");
+        patience_renew(patience);
+        TRY(patience_check(patience, "a version", version->daemon->link->endpoint, err));
+        if (host_now_ms() - said_ms > READ_STALL_MS / 8) {
+            say_still_reading(version);
+            said_ms = host_now_ms();
+        }
+    }
+    return STATUS_OK;
+}
+
+static enum status stream(struct polyak_version *version, chunk_sink *sink, void *context,
+                          struct patience *patience, struct error *err)
+{
+    struct reading reading = {version, sink, context};
+    struct link *link = version->daemon->link;
+    if (link_is_local(link))
+        TRY(read_shared(&reading, patience, err));
+    else
+        TRY(transfer_download(link, version->read, version->label.bytes, take_chunk, &reading, patience,
+                              err));
+    version_release(version, true);
+    return STATUS_OK;
+}
+
+typedef enum status attempt_fn(struct polyak_version *version, const void *target, struct patience *patience,
+                               struct error *err);
+
+static enum status with_retries(struct polyak_version *version, attempt_fn *attempt, const void *target,
+                                struct patience *patience, struct error *err)
+{
+    for (int attempts = 1;; attempts++) {
+        enum status status = version->read ? STATUS_OK : version_renew(version, patience, err);
+        if (status == STATUS_OK)
+            status = attempt(version, target, patience, err);
+        bool lost = status == STATUS_STALE || (status == STATUS_DISCONNECTED && !version->client->writes);
+        if (!lost && status != STATUS_AGAIN)
+            return status;
+        version_release(version, false);
+        if (status == STATUS_AGAIN)
+            TRY(patience_pause(patience, err));
+        else if (attempts >= MAX_ATTEMPTS)
+            return error_set(err, status, "reading average '%s' failed %d times; the last time, %s",
+                             version->query.average, attempts, err->message);
+    }
+}
+
+struct scatter {
+    struct pieces pieces;
+    void *const *addresses;
+    uint64_t offset;
+    const char *chunk;
+};
+
+static void scatter_range(void *context, uint64_t begin, uint64_t end)
+{
+    const struct scatter *scatter = context;
+    struct piece_cursor at = pieces_within(&scatter->pieces, scatter->offset + begin, scatter->offset + end);
+    while (pieces_next(&at))
+        if (scatter->addresses[at.piece.tensor])
+            finite_copy(DTYPE_NONE, (char *)scatter->addresses[at.piece.tensor] + at.piece.within,
+                        scatter->chunk + (at.piece.offset - scatter->offset), at.piece.bytes);
+}
+
+static enum status scatter_chunk(void *context, uint64_t offset, const void *chunk, size_t bytes,
+                                 struct error *err)
+{
+    (void)err;
+    struct scatter *scatter = context;
+    scatter->offset = offset;
+    scatter->chunk = chunk;
+    spread(bytes, bytes, scatter_range, scatter);
+    return STATUS_OK;
+}
+
+static enum status read_to_memory(struct polyak_version *version, const void *addresses,
+                                  struct patience *patience, struct error *err)
+{
+    struct scatter scatter = {.addresses = addresses};
+    TRY(pieces_init(&scatter.pieces, &version->table->layout, &version->placement, true, err));
+    enum status status = stream(version, scatter_chunk, &scatter, patience, err);
+    pieces_fini(&scatter.pieces);
+    return status;
+}
+
+static enum status write_chunk(void *context, uint64_t offset, const void *chunk, size_t bytes,
+                               struct error *err)
+{
+    return tensor_writer_put(context, offset, chunk, bytes, err);
+}
+
+/* Hugging Face's loaders want the format "pt". */
+static json_t *metadata_of(const struct polyak_version *version)
+{
+    char step[24];
+    char timeline[24];
+    snprintf(step, sizeof step, "%" PRId64, version->label.step);
+    snprintf(timeline, sizeof timeline, "%" PRIu64, version->label.timeline);
+    return json_pack("{s:s, s:s, s:s, s:s, s:s}", "format", "pt", "polyak.run", version->query.run,
+                     "polyak.average", version->query.average, "polyak.step", step, "polyak.timeline",
+                     timeline);
+}
+
+static enum status read_to_file(struct polyak_version *version, const void *path, struct patience *patience,
+                                struct error *err)
+{
+    struct tensor_writer writer;
+    enum status status =
+        tensor_writer_init(&writer, path, &version->table->layout, &version->placement,
+                           version->query.want != POLYAK__WANT__STATE, metadata_of(version), err);
+    if (status == STATUS_OK)
+        status = stream(version, write_chunk, &writer, patience, err);
+    if (status == STATUS_OK)
+        status = draft_publish(&writer.draft, err);
+    tensor_writer_fini(&writer);
+    return status;
+}
+
+enum status version_write_file(struct polyak_version *version, const char *path, struct patience *patience,
+                               struct error *err)
+{
+    const struct layout *layout = &version->table->layout;
+    for (size_t i = 0; i < layout->tensor_count && version->query.want != POLYAK__WANT__STATE; i++)
+        if (tensor_is_shard(&layout->tensors[i]))
+            return error_set(err, STATUS_INVALID, "this daemon holds only a shard of tensor '%s' of run '%s'",
+                             layout->tensors[i].name, version->query.run);
+    return with_retries(version, read_to_file, path, patience, err);
+}
+
+enum polyak_status polyak_version_read(struct polyak_version *version, void *const *addresses)
+{
+    struct patience patience;
+    enum status status = client_enter(version->client, &patience, api_error());
+    if (status == STATUS_OK)
+        status = with_retries(version, read_to_memory, addresses, &patience, api_error());
+    return api_result(status);
+}
+
+enum polyak_status polyak_version_export(struct polyak_version *version, const char *path)
+{
+    struct patience patience;
+    enum status status = client_enter(version->client, &patience, api_error());
+    if (status == STATUS_OK)
+        status = version_write_file(version, path, &patience, api_error());
+    return api_result(status);
+}

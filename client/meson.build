@@ -1,0 +1,77 @@
+public = include_directories('include')
+
+client_lib = static_library(
+  'client',
+  files(
+    'lib/api.c',
+    'lib/client.c',
+    'lib/discovery.c',
+    'lib/fingerprint.c',
+    'lib/forks.c',
+    'lib/keeper.c',
+    'lib/link.c',
+    'lib/link_session.c',
+    'lib/patience.c',
+    'lib/run.c',
+    'lib/run_load.c',
+    'lib/run_restart.c',
+    'lib/run_save.c',
+    'lib/sidecar.c',
+    'lib/snapshot.c',
+    'lib/spread.c',
+    'lib/transfer.c',
+    'lib/version.c',
+    'lib/version_read.c',
+    'lib/watch.c',
+  ),
+  include_directories: public,
+  dependencies: proto,
+  pic: true,
+)
+client = declare_dependency(link_with: client_lib, include_directories: public, dependencies: proto)
+
+version_script = meson.current_source_dir() / 'lib/polyak.map'
+shared = {
+  'link_whole': client_lib,
+  'dependencies': proto,
+  'link_args': '-Wl,--version-script=' + version_script,
+  'link_depends': version_script,
+  'install': true,
+}
+
+# The command is linked statically, so that it runs from a wheel's bin/ too.
+polyak = executable(
+  'polyak',
+  files(
+    'cli/arguments.c',
+    'cli/fetch.c',
+    'cli/main.c',
+    'cli/output.c',
+    'cli/progress.c',
+    'cli/rm.c',
+    'cli/status.c',
+    'cli/table.c',
+  ),
+  dependencies: client,
+  install: true,
+)
+
+if wheel
+  shared_library('polyak', kwargs: shared, install_dir: package_dir)
+  install_subdir('python/polyak', install_dir: package_dir, strip_directory: true, exclude_directories: '__pycache__')
+else
+  libpolyak = shared_library('polyak', kwargs: shared, soversion: 0, version: meson.project_version())
+  install_headers('include/polyak.h')
+  import('pkgconfig').generate(
+    name: 'polyak',
+    description: 'Client library of the Polyak weight-averaging daemon',
+    libraries: ['-L${libdir}', '-lpolyak'],
+  )
+  example = executable(
+    'regression',
+    'examples/regression.c',
+    include_directories: public,
+    link_with: libpolyak,
+    dependencies: libm,
+  )
+endif
