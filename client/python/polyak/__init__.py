@@ -1,0 +1,58 @@
+"""Weight averaging (EMA, SWA and more) in a daemon beside your training job.
+
+A trainer calls `attach`, and an evaluator `connect`.
+"""
+
+from ._client import Sidecar
+from ._connection import Connection, connect
+from ._errors import (
+    DisconnectedError,
+    Error,
+    FileError,
+    InUseError,
+    InvalidError,
+    LimitError,
+    MismatchError,
+    NonFiniteError,
+    NotFoundError,
+    NoValueError,
+    PolyakWarning,
+    StepError,
+    TimeoutError,
+)
+from ._native import release as _release
+from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PowerEMA, Rule
+from ._run import Run, attach
+from ._versions import Version
+
+__version__ = _release()
+
+__all__ = [
+    "EMA",
+    "SWA",
+    "Connection",
+    "Cosine",
+    "Degree",
+    "DisconnectedError",
+    "Error",
+    "FileError",
+    "InUseError",
+    "InvalidError",
+    "Latest",
+    "LimitError",
+    "MismatchError",
+    "NoValueError",
+    "NonFiniteError",
+    "NotFoundError",
+    "Poly",
+    "PolyakWarning",
+    "PowerEMA",
+    "Rule",
+    "Run",
+    "Sidecar",
+    "StepError",
+    "TimeoutError",
+    "Version",
+    "attach",
+    "connect",
+]

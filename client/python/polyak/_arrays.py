@@ -1,0 +1,163 @@
+"""The few things that Polyak does with a tensor, for torch's and numpy's alike.
+
+torch is optional and slow to import, so it is imported only once there is a torch tensor, or one to make.
+"""
+
+import ctypes
+import importlib.util
+import sys
+from collections.abc import Sequence
+from ctypes import c_int64, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from . import _native
+from ._errors import InvalidError
+
+Array = Any  # torch.Tensor or numpy.ndarray
+
+
+def has_torch() -> bool:
+    return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_torch(value)
+
+
+def dtype_name(dtype: Any) -> str:
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return np.dtype(dtype).name
+    return str(dtype).removeprefix("torch.")
+
+
+def can_average(array: Array) -> bool:
+    return dtype_name(array.dtype) in ("float16", "bfloat16", "float32", "float64", "complex64")
+
+
+def alias(array: Array) -> Array:
+    """Keeps the storage alive, even if the tensor is given another through `.data`."""
+    return array if isinstance(array, np.ndarray) else array.detach()
+
+
+def on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray) or bool(array.is_cpu)
+
+
+def is_plain(array: Array) -> bool:
+    """Whether C can read its values as they lie in memory."""
+    if isinstance(array, np.ndarray):
+        return array.flags.c_contiguous and array.dtype.isnative
+    return bool(array.is_cpu and array.is_contiguous() and not array.is_conj() and not array.is_neg())
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr())
+
+
+def byte_strides(array: Array) -> tuple[int, ...]:
+    if isinstance(array, np.ndarray):
+        return array.strides
+    return tuple(stride * array.itemsize for stride in array.stride())
+
+
+def identity(array: Array) -> object:
+    """Equal for tensors that are the same view of the same memory."""
+    device = None if on_host(array) else array.device
+    # Empty tensors, and those of devices that have no addresses, all lie at 0.
+    place = address(array) if array.nbytes else 0
+    return (device, place, array.dtype, tuple(array.shape), byte_strides(array)) if place else id(array)
+
+
+def _span(array: Array) -> tuple[int, int]:
+    if is_plain(array) or not array.nbytes:
+        return address(array), array.nbytes
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, byte_strides(array), strict=True)]
+    return address(array) + sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + array.itemsize
+
+
+class Spans:
+    """The memory under some host tensors, to checksum."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._arrays = arrays
+        spans = [_span(array) for array in arrays]
+        self._addresses = _native.array(c_void_p, [start for start, _ in spans])
+        self._sizes = _native.array(c_uint64, [size for _, size in spans])
+
+    def digest(self, sampled: bool = False) -> int:
+        return int(_native.lib.polyak_digest(self._addresses, self._sizes, len(self._arrays), sampled))
+
+
+def empty(shape: Sequence[int], dtype: str, as_torch: bool) -> Array:
+    if as_torch:
+        import torch
+
+        with torch.inference_mode(False):
+            return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device="cpu")
+    try:
+        if "float8" in dtype or dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401  (teaches numpy these names)
+        return np.empty(shape, dtype)
+    except (ImportError, TypeError):
+        raise InvalidError(
+            f"numpy has no {dtype}; ask for dtype='float32', or install ml_dtypes or torch"
+        ) from None
+
+
+def view(memory: int, like: Array) -> Array:
+    """A dense tensor with the shape and dtype of `like`, on memory that it does not own."""
+    buffer = (ctypes.c_char * like.nbytes).from_address(memory)
+    if isinstance(like, np.ndarray):
+        return np.frombuffer(buffer, like.dtype.newbyteorder("=")).reshape(like.shape)
+    import torch
+
+    return torch.frombuffer(buffer, dtype=like.dtype).view(like.shape)
+
+
+def write(target: Array, source: Array) -> None:
+    """Copies values in place, between arrays of one kind."""
+    if isinstance(target, np.ndarray):
+        np.copyto(target, source, casting="unsafe")
+        return
+    import torch
+
+    with torch.inference_mode():
+        target = target.detach()
+        # An expanded tensor holds each value once, and torch refuses to write it many times.
+        for dim, stride in enumerate(target.stride()):
+            if stride == 0 and target.shape[dim] > 1:
+                target, source = target.narrow(dim, 0, 1), source.narrow(dim, 0, 1)
+        target.copy_(source)
+
+
+def host_copy(array: Array) -> Array:
+    copy = empty(array.shape, dtype_name(array.dtype), is_torch(array))
+    write(copy, array)
+    return copy
+
+
+def plain(array: Array) -> Array:
+    return alias(array) if is_plain(array) else host_copy(array)
+
+
+def describe(name: str, array: Array, role: str = "average", tied_to: str | None = None) -> _native.Tensor:
+    return _native.Tensor(
+        name=_native.text(name, "a tensor's name"),
+        dtype=dtype_name(array.dtype).encode(),
+        ndim=array.ndim,
+        shape=_native.array(c_int64, array.shape),
+        role=_native.ROLES.index(role),
+        tied_to=None if tied_to is None else _native.text(tied_to, "a tensor's name"),
+    )

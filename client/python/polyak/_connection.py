@@ -1,0 +1,117 @@
+"""The evaluator's side."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from . import _arrays, _native, _versions
+from ._client import Client
+from ._native import lib
+from ._versions import Version
+
+
+def _names(run: str, average: str) -> tuple[bytes, bytes]:
+    return _native.text(run, "a run's name"), _native.text(average, "an average's name")
+
+
+def _prefers_torch() -> bool:
+    """Imports torch now, since a reader that takes seconds over it later would lose its version."""
+    if _arrays.has_torch():
+        import torch  # noqa: F401
+    return _arrays.has_torch()
+
+
+class Connection:
+    """A reader of one daemon, or of this user's local ones. Made by `connect`."""
+
+    def __init__(self, endpoint: str | None, timeout: float) -> None:
+        self._client = Client(endpoint, timeout)
+        self._timeout = timeout
+        weakref.finalize(self, self._client.close_later).atexit = False
+
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def status(self) -> dict[str, Any]:
+        """What `polyak status --json` prints."""
+        return self._client.call(lambda: _native.call_for_json(lib.polyak_status, self._client.handle, None))
+
+    def _fetch(self, run: str, average: str, options: _native.FetchOptions, as_torch: bool) -> Version:
+        def work() -> Version:
+            with _versions.opened(
+                lib.polyak_fetch, self._client.handle, *_names(run, average), options
+            ) as handle:
+                return _versions.read(handle, as_torch)
+
+        return self._client.call(work)
+
+    def fetch(
+        self,
+        run: str,
+        average: str,
+        *,
+        dtype: object = None,
+        min_step: int | None = None,
+        timeout: float | None = None,
+    ) -> Version:
+        """The newest version, once it has reached `min_step`; `timeout` bounds the wait for that."""
+        return self._fetch(run, average, _versions.fetch_options(dtype, min_step, timeout), _prefers_torch())
+
+    def load_into(
+        self,
+        model: Any,
+        run: str,
+        average: str,
+        *,
+        dtype: object = None,
+        min_step: int | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Copies the newest version into a model, and returns its step."""
+
+        def fetch(dtype: str | None, as_torch: bool) -> Version:
+            return self._fetch(run, average, _versions.fetch_options(dtype, min_step, timeout), as_torch)
+
+        return _versions.load_into(model, fetch, dtype)
+
+    def watch(self, run: str, average: str, *, dtype: object = None) -> Iterator[Version]:
+        """Yields the newest version each time, until a closed run's final one.
+
+        Waits for the run, and follows reconnects and new timelines. Raises once the writer or the daemon has
+        been gone for the connection's timeout.
+        """
+        self._client.check_usable()
+        return self._follow(_names(run, average), _versions.fetch_options(dtype), _prefers_torch())
+
+    def _follow(
+        self, names: tuple[bytes, bytes], options: _native.FetchOptions, as_torch: bool
+    ) -> Iterator[Version]:
+        # A client of its own, so that its waits hold up no other call on this connection.
+        client = Client(self._client.endpoint or None, self._timeout)
+        try:
+            watch = client.call(lambda: _native.new(lib.polyak_watch_new, client.handle, *names, options))
+            client.finish = lambda: lib.polyak_watch_free(watch)
+
+            def next_version() -> Version | None:
+                with _versions.opened(lib.polyak_watch_next, watch) as handle:
+                    return _versions.read(handle, as_torch) if handle else None
+
+            yield from iter(lambda: client.call(next_version), None)
+        finally:
+            client.close_later()
+
+
+def connect(endpoint: str | None = None, *, timeout: float = 60) -> Connection:
+    """Opens a reader. Without an endpoint it uses $POLYAK_ENDPOINT, or else this user's local daemons.
+
+    timeout: seconds without progress before a wait raises.
+    """
+    if endpoint is not None:
+        _native.text(endpoint, "endpoint")
+    return Connection(endpoint, timeout)

@@ -1,0 +1,240 @@
+"""The user's model as a fixed list of named tensors, each with a role, whose storage is looked up afresh."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import InvalidError, MismatchError, some_names, warn
+
+if TYPE_CHECKING:
+    from ._modules import Place
+
+_REMEDY = "attach again; to keep the averages, fetch them first and pass them to set"
+
+
+class Source:
+    """A module or a dict, seen by the bare model's names."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.is_module = _arrays.is_module(model)
+        self.places: dict[str, Place] = {}  # by key of the module's state_dict
+        if self.is_module:
+            from . import _modules
+
+            _modules.check_whole(model)
+        elif not isinstance(model, Mapping):
+            raise InvalidError(
+                f"the model must be a torch.nn.Module or a dict of tensors, not {type(model).__name__}"
+            )
+
+    def entries(self) -> dict[str, Any]:
+        """Everything in the model now, tensors or not."""
+        if not self.is_module:
+            return dict(self.model)
+        from . import _modules
+
+        model = _modules.unwrap(self.model)
+        entries = model.state_dict(keep_vars=True)
+        if entries.keys() != self.places.keys():
+            self.places = {key: _modules.locate(model, key) for key in entries}
+        return {self.places[key].name: value for key, value in entries.items()}
+
+    def check_writable(self, tensors: Mapping[str, Array]) -> None:
+        memory = None
+        if self.is_module:
+            from . import _modules
+
+            memory = _modules.own_memory(self.model)
+        for name, tensor in tensors.items():
+            if memory is not None and tensor.nbytes and tensor.untyped_storage().data_ptr() not in memory:
+                raise InvalidError(
+                    f"tensor {name!r} is made by a state_dict hook, so it cannot be written; use fetch"
+                )
+            if not _arrays.is_torch(tensor) and not tensor.flags.writeable:
+                raise InvalidError(f"array {name!r} is read-only, so it cannot be written; use fetch")
+
+
+def check_tensor(name: str, tensor: Array) -> None:
+    if _arrays.is_torch(tensor):
+        from . import _modules
+
+        _modules.check_tensor(name, tensor)
+
+
+@dataclass
+class Entry:
+    name: str
+    role: str
+    dtype: Any
+    shape: tuple[int, ...]
+    owner: int  # the entry that it is tied to, or itself
+    written_in_forward: bool
+
+
+@dataclass(frozen=True)
+class Policy:
+    buffers: str
+    frozen: str
+    roles: Mapping[str, str]
+    shorthand: bool
+
+    def __post_init__(self) -> None:
+        _native.choice(self.buffers, "buffers", ("auto", "copy", "average", "skip"))
+        _native.choice(self.frozen, "frozen", ("copy", "once", "average", "skip"))
+        if not isinstance(self.roles, Mapping):
+            raise InvalidError(f"roles must be a dict of patterns to roles, not {self.roles!r:.80}")
+        for pattern, role in self.roles.items():
+            _native.text(pattern, "a pattern in roles")
+            _native.choice(role, f"the role for {pattern!r}", ("average", "copy", "skip"))
+
+    def named_role(self, name: str) -> str | None:
+        return next((role for pattern, role in self.roles.items() if _matches(name, pattern)), None)
+
+    def default_role(self, tensor: Array, place: "Place | None") -> str:
+        if place is None:
+            role = "average"
+        elif _is_parameter(tensor):
+            role = "average" if tensor.requires_grad else self.frozen
+        elif self.buffers == "auto":
+            role = "average" if self.shorthand or place.is_norm_statistic else "copy"
+        else:
+            role = self.buffers if _arrays.can_average(tensor) else "copy"
+        return "copy" if role == "average" and not _arrays.can_average(tensor) else role
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _is_parameter(tensor: Array) -> bool:
+    import torch
+
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+class Model:
+    def __init__(self, model: Any, policy: Policy) -> None:
+        self.source = Source(model)
+        self.entries: list[Entry] = []
+        self._frozen: list[str] = []  # not averaged, only because they have no requires_grad
+        found = self.source.entries()
+        self._known = set(found)
+        tensors = {name: value for name, value in found.items() if _arrays.is_array(value)}
+        self._add(tensors, policy)
+        self.skipped = self._known - {entry.name for entry in self.entries}
+        self.is_torch = any(map(_arrays.is_torch, tensors.values()))
+        if others := [name for name in found if name not in tensors]:
+            warn(f"these entries are no tensors, and the averages will lack them: {some_names(others)}")
+        for pattern in policy.roles:
+            if not any(_matches(name, pattern) for name in tensors):
+                warn(f"the pattern {pattern!r} in roles matches no tensor")
+
+    def _add(self, tensors: dict[str, Array], policy: Policy) -> None:
+        places = {place.name: place for place in self.source.places.values()}
+        groups: dict[object, list[str]] = {}
+        for name, tensor in tensors.items():
+            _native.text(name, "a tensor's name")
+            if policy.named_role(name) != "skip":
+                check_tensor(name, tensor)
+                groups.setdefault(_arrays.identity(tensor), []).append(name)
+        roles: dict[str, str] = {}
+        for names in groups.values():
+            roles |= dict.fromkeys(names, self._role(names, tensors, places, policy))
+        owners: dict[object, int] = {}
+        for name, role in ((name, roles.get(name, "skip")) for name in tensors):
+            if role != "skip":
+                tensor, key = tensors[name], _arrays.identity(tensors[name])
+                rewritten = any(places[tied].is_written_in_forward for tied in groups[key] if tied in places)
+                owner = owners.setdefault(key, len(self.entries))
+                self.entries.append(Entry(name, role, tensor.dtype, tuple(tensor.shape), owner, rewritten))
+        self._warn_about_frozen(tensors, policy)
+
+    def _role(
+        self, names: list[str], tensors: dict[str, Array], places: dict[str, "Place"], policy: Policy
+    ) -> str:
+        """The role of one storage, which may have several names."""
+        named = {role for name in names if (role := policy.named_role(name))}
+        if len(named) > 1:
+            raise InvalidError(
+                f"the tensors {some_names(names)} are tied, so roles must give them the same role"
+            )
+        if named:
+            return named.pop()
+        defaults = {policy.default_role(tensors[name], places.get(name)) for name in names}
+        role = next(role for role in ("average", "copy", "once", "skip") if role in defaults)
+        if role != "average" and self.source.is_module and _is_parameter(tensors[names[0]]):
+            self._frozen.append(names[0])
+        return role
+
+    def _warn_about_frozen(self, tensors: dict[str, Array], policy: Policy) -> None:
+        frozen = sum(tensors[name].nbytes for name in self._frozen)
+        sent = sum(
+            tensors[entry.name].nbytes for index, entry in enumerate(self.entries) if entry.owner == index
+        )
+        averaged = any(entry.role == "average" for entry in self.entries)
+        if policy.frozen == "copy" and averaged and 2 * frozen > sent:
+            warn(
+                f"frozen parameters are {frozen / sent:.0%} of every snapshot; if they never change, "
+                "pass frozen='once', or frozen='skip' to leave them out"
+            )
+
+    def lookup(self) -> list[Array]:
+        """The live tensors, one for each entry. Raises if the model is no longer the one from attach."""
+        found = self.source.entries()
+        if found.keys() != self._known:
+            self._check_names(found)
+        for name in self._frozen:
+            if getattr(found.get(name), "requires_grad", False):
+                raise MismatchError(
+                    f"tensor {name!r} was frozen at attach and is now trained; attach with frozen='average', "
+                    f"or with roles={{{name!r}: 'average'}}"
+                )
+        live = [found[entry.name] for entry in self.entries]
+        for entry, tensor in zip(self.entries, live, strict=True):
+            if not _arrays.is_array(tensor) or tensor.dtype != entry.dtype or tensor.shape != entry.shape:
+                raise MismatchError(_describe_change(entry, tensor))
+            owner = live[entry.owner]
+            if owner is not tensor and _arrays.identity(owner) != _arrays.identity(tensor):
+                tied = self.entries[entry.owner].name
+                raise MismatchError(f"tensor {entry.name!r} is no longer tied to {tied!r}; {_REMEDY}")
+        return live
+
+    def _check_names(self, found: dict[str, Any]) -> None:
+        if gone := [entry.name for entry in self.entries if entry.name not in found]:
+            raise MismatchError(f"since attach, the model has lost {some_names(gone)}; {_REMEDY}")
+        if new := [
+            name for name, value in found.items() if name not in self._known and _arrays.is_array(value)
+        ]:
+            raise MismatchError(f"since attach, the model has gained {some_names(new)}; {_REMEDY}")
+
+    def indices(self, *roles: str) -> list[int]:
+        """The entries with one of these roles that hold values of their own."""
+        return [
+            index
+            for index, entry in enumerate(self.entries)
+            if entry.role in roles and entry.owner == index and 0 not in entry.shape
+        ]
+
+    def describe(self) -> Any:
+        described = [
+            _arrays.describe(
+                entry.name,
+                tensor,
+                entry.role,
+                None if entry.owner == index else self.entries[entry.owner].name,
+            )
+            for index, (entry, tensor) in enumerate(zip(self.entries, self.lookup(), strict=True))
+        ]
+        return _native.array(_native.Tensor, described)
+
+
+def _describe_change(entry: Entry, value: Any) -> str:
+    now = (
+        f"{_arrays.dtype_name(value.dtype)} {tuple(value.shape)}" if _arrays.is_array(value) else "no tensor"
+    )
+    was = f"{_arrays.dtype_name(entry.dtype)} {entry.shape}"
+    return f"tensor {entry.name!r} was {was} at attach, and is now {now}; {_REMEDY}"

@@ -1,0 +1,95 @@
+"""What Polyak knows about torch modules: wrappers, kinds of entries, and models that it must refuse."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ._errors import InvalidError
+
+# By class name, so that nothing has to be imported; a real child that is called `module` is left alone.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "SwapOnEval": "module",
+}
+_NORM_STATISTICS = ("running_mean", "running_var")
+
+
+def _wrapped_name(module: nn.Module) -> str | None:
+    return next(
+        (_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None
+    )
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while name := _wrapped_name(module):
+        module = getattr(module, name)
+    return module
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a key of `state_dict()` leads."""
+
+    name: str
+    owner: nn.Module | None
+    leaf: str
+
+    @property
+    def is_norm_statistic(self) -> bool:
+        return self.leaf in _NORM_STATISTICS
+
+    @property
+    def is_written_in_forward(self) -> bool:
+        return isinstance(self.owner, nn.Embedding | nn.EmbeddingBag) and self.owner.max_norm is not None
+
+
+def locate(root: nn.Module, key: str) -> Place:
+    *path, leaf = key.split(".")
+    kept = []
+    module: nn.Module | None = root
+    while path:
+        wrapped = _wrapped_name(module) if module is not None else None
+        # Some wrappers take their own part out of the keys, and some leave it in.
+        if wrapped is None:
+            kept.append(path[0])
+        part = path.pop(0) if wrapped in (None, path[0]) else str(wrapped)
+        module = module._modules.get(part) if module is not None else None
+    return Place(".".join([*kept, leaf]), None if module is None else unwrap(module), leaf)
+
+
+def check_whole(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise InvalidError(
+                "the model uses FSDP1, whose flat parameters cannot be averaged; attach an unsharded model"
+            )
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuses tensors whose values are not all here, as dense memory."""
+    problem = None
+    if nn.parameter.is_lazy(tensor):
+        problem = "is not initialised yet; run a forward pass before attach"
+    elif hasattr(tensor, "ds_shape"):
+        problem = "is a placeholder of DeepSpeed ZeRO-3; use stage 1 or 2"
+    elif getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False):
+        problem = "is a flat parameter of FSDP1; attach an unsharded model"
+    elif tensor.is_meta:
+        problem = "is on the meta device; materialise the model before attach"
+    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        problem = f"is a {type(tensor).__name__}, without plain storage; unshard it, or skip it with roles="
+    elif tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        problem = "is sparse, nested or quantized; skip it with roles="
+    if problem:
+        raise InvalidError(f"tensor {name!r} {problem}")
+
+
+def own_memory(model: nn.Module) -> set[int]:
+    """The storages of the model's parameters and buffers; a state_dict hook may hand out others."""
+    tensors = (*model.parameters(), *model.buffers())
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.layout == torch.strided}

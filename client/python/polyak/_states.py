@@ -1,0 +1,91 @@
+"""States from outside, as libpolyak takes them: a state_dict, a plain dict of tensors, or open_lm's."""
+
+from collections.abc import Mapping
+from ctypes import c_void_p
+from typing import Any
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import InvalidError, MismatchError
+from ._model import Model, Source, check_tensor
+
+
+class Values(_native.Values):
+    """One average's tensors, which it keeps alive."""
+
+    def __init__(self, average: str, tensors: object) -> None:
+        if not isinstance(tensors, Mapping):
+            raise InvalidError(
+                f"the values of average {average!r} must be a dict of tensors, not {tensors!r:.80}"
+            )
+        self._held = []
+        for name, tensor in tensors.items():
+            if not _arrays.is_array(tensor):
+                raise InvalidError(
+                    f"{name!r} of average {average!r} is no tensor, but a {type(tensor).__name__}"
+                )
+            check_tensor(name, tensor)
+            self._held.append(_arrays.plain(tensor))
+        described = [_arrays.describe(name, tensor) for name, tensor in zip(tensors, self._held, strict=True)]
+        super().__init__(
+            average=_native.text(average, "an average's name"),
+            tensors=_native.array(_native.Tensor, described),
+            addresses=_native.array(c_void_p, [_arrays.address(tensor) for tensor in self._held]),
+            tensor_count=len(described),
+        )
+
+
+def split_state_dict(state: object) -> tuple[bytes, list[Values]]:
+    if (
+        not isinstance(state, Mapping)
+        or "clocks" not in state
+        or not isinstance(state.get("averages"), Mapping)
+    ):
+        raise InvalidError(
+            "the state must come from Run.state_dict(), with 'clocks' and 'averages'; "
+            "for a plain dict of weights, use set"
+        )
+    values = [Values(name, tensors) for name, tensors in state["averages"].items()]
+    return _native.text(state["clocks"], "the state's clocks"), values
+
+
+def complete(model: Model, given: Any) -> dict[str, Array]:
+    """Fits another library's average to the run: drops what the run skips, and takes the copied tensors that
+    it lacks from the live model, since most libraries keep only the parameters."""
+    tensors = {name: value for name, value in Source(given).entries().items() if name not in model.skipped}
+    for key, place in model.source.places.items():
+        if key in tensors and place.name not in tensors:
+            tensors[place.name] = tensors.pop(key)
+    for entry, live in zip(model.entries, model.lookup(), strict=True):
+        if entry.role == "copy":
+            tensors.setdefault(entry.name, live)
+    return tensors
+
+
+def _read_averager(name: str, state: object) -> tuple[Any, int, str]:
+    keys = ("av_model_sd", "step_counter", "update_counter", "freq", "method")
+    if not isinstance(state, Mapping) or any(key not in state for key in keys):
+        raise InvalidError(f"the open_lm checkpoint has no averager {name!r} with {', '.join(keys)}")
+    folds, phase, every = (_native.whole(state[key], key, 1, 2**53) for key in keys[1:4])
+    rules = {
+        "ema": f"EMA({state.get('gamma')}, ",
+        "poly": f"Poly({state.get('eta')}, ",
+        "none": "Latest(",
+    }
+    method = state["method"]
+    if not isinstance(method, str) or method not in rules:
+        raise MismatchError(f"open_lm's method {method!r} keeps no average that could be continued; use set")
+    step = (folds - 1) * every + phase - 1  # both of its counters start at 1
+    return state["av_model_sd"], step, f"{rules[method]}every={every}, clock=updates)"
+
+
+def read_open_lm(checkpoint: object, names: list[str]) -> tuple[dict[str, Any], int, list[bytes]]:
+    """The averagers' weights, step and rules. A run with one average may be given just its state."""
+    if not isinstance(checkpoint, Mapping):
+        raise InvalidError(f"an open_lm checkpoint is a dict, not a {type(checkpoint).__name__}")
+    alone = len(names) == 1 and "av_model_sd" in checkpoint
+    states = {name: _read_averager(name, checkpoint if alone else checkpoint.get(name)) for name in names}
+    # The method "none" counts nothing, so all go by the furthest one.
+    last = max(step for _, step, _ in states.values())
+    rules = [_native.text(rule, "a rule") for _, _, rule in states.values()]
+    return {name: state[0] for name, state in states.items()}, last, rules

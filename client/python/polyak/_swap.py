@@ -1,0 +1,116 @@
+"""Putting an average into the live model, and the live weights back.
+
+The whole version is fetched, and the backup made in host memory, before the first write. The backup is
+dropped only after the last write back. So neither the daemon nor an interrupt can lose the live weights.
+"""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import _arrays
+from ._arrays import Array
+from ._errors import InvalidError
+from ._model import Model
+from ._overlap import stepped_memory
+from ._versions import write_all
+
+
+@dataclass
+class _Layer:
+    """What was in the model before one `apply`."""
+
+    targets: dict[str, Array]
+    backup: dict[str, Array]
+
+
+class Swap:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._layers: list[_Layer] = []
+        self._hook: Any = None
+
+    @property
+    def depth(self) -> int:
+        return len(self._layers)
+
+    @property
+    def live_weights(self) -> dict[str, Array]:
+        """The backup under every name, while an average is applied."""
+        backup = self._layers[0].backup if self._layers else {}
+        owners = ((entry.name, self._model.entries[entry.owner].name) for entry in self._model.entries)
+        return {name: backup[owner] for name, owner in owners if owner in backup}
+
+    def check_not_applied(self, action: str) -> None:
+        if self._layers:
+            raise InvalidError(
+                f"cannot {action} while an average is applied to the model; call restore() first"
+            )
+
+    def apply(self, values: Mapping[str, Array], nested: bool) -> None:
+        """With `nested`, what is in the model now can be had back even if it is another average."""
+        live = self._model.lookup()
+        targets = {
+            self._model.entries[index].name: live[index] for index in self._model.indices("average", "copy")
+        }
+        self._model.source.check_writable(targets)
+        depth = self.depth
+        try:
+            if nested or not self._layers:
+                self._layers.append(
+                    _Layer(targets, {name: _arrays.host_copy(t) for name, t in targets.items()})
+                )
+            self._guard_optimizers()
+            write_all(targets, {name: _as_kind_of(target, values[name]) for name, target in targets.items()})
+        except BaseException:
+            self.unwind(depth)
+            raise
+
+    def apply_live(self, nested: bool) -> None:
+        """For an average that has no value: the live weights stand in, even inside another's block."""
+        if nested and self._layers:
+            self.apply(self._layers[0].backup, nested)
+        else:
+            self.unwind(0)
+
+    def unwind(self, depth: int) -> None:
+        """Puts back what the model held when `depth` averages were applied."""
+        if self.depth > depth:
+            layer = self._layers[depth]
+            # Moving a model gives it new buffers, so write to those that it has now.
+            now = self._model.source.entries()
+            targets = {
+                name: now[name] if getattr(now.get(name), "shape", None) == old.shape else old
+                for name, old in layer.targets.items()
+            }
+            write_all(targets, layer.backup)
+            del self._layers[depth:]
+        if not self._layers and self._hook:
+            self._hook.remove()
+            self._hook = None
+
+    def _guard_optimizers(self) -> None:
+        """A step now would train the average, and be undone by the restore. Any optimizer may try it."""
+        if not self._hook and self._model.is_torch:
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            self._hook = register_optimizer_step_pre_hook(self._before_step)
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        targets = self._layers[0].targets.values() if self._layers else ()
+        if not stepped_memory(optimizer).isdisjoint(map(_arrays.address, targets)):
+            self.check_not_applied("step the optimizer")
+
+
+def _as_kind_of(target: Array, value: Array) -> Array:
+    """A dict may mix numpy arrays with torch tensors, and then a version has torch's."""
+    if _arrays.is_torch(target) or not _arrays.is_torch(value):
+        return value
+    return (
+        value.reshape(-1)
+        .view(sys.modules["torch"].uint8)
+        .numpy()
+        .view(target.dtype.name)
+        .reshape(target.shape)
+    )

@@ -1,0 +1,118 @@
+"""Reading versions into tensors, and writing them into models."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from ctypes import c_void_p
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._errors import InvalidError, MismatchError, some_names, warn
+from ._model import Source, check_tensor
+from ._native import lib
+
+
+@dataclass(frozen=True, eq=False)
+class Version:
+    """One average, frozen at one step. The tensors are yours; tied names share one."""
+
+    step: int
+    timeline: int
+    tensors: dict[str, Any] = field(repr=False)
+
+
+def fetch_options(
+    dtype: object, min_step: int | None = None, timeout: float | None = None
+) -> _native.FetchOptions:
+    return _native.FetchOptions(
+        dtype=None if dtype is None else _native.text(_arrays.dtype_name(dtype), "dtype"),
+        wait=min_step is not None,
+        min_step=0 if min_step is None else _native.step(min_step, "min_step"),
+        timeout_ms=0 if timeout is None else _native.milliseconds(timeout),
+    )
+
+
+@contextlib.contextmanager
+def opened(function: Callable[..., int], *arguments: Any) -> Iterator[c_void_p]:
+    """The version that a C function opens."""
+    handle = _native.new(function, *arguments)
+    try:
+        yield handle
+    finally:
+        lib.polyak_version_free(handle)
+
+
+def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
+    tensors: dict[str, Array] = {}
+    addresses = (c_void_p * lib.polyak_version_tensor_count(handle))()
+    described = _native.Tensor()
+    for index in range(len(addresses)):
+        lib.polyak_version_tensor(handle, index, described)
+        if not described.name or (not with_once and _native.ROLES[described.role] == "once"):
+            continue
+        name = described.name.decode()
+        if described.global_shape:
+            raise InvalidError(f"this daemon holds only a shard of tensor {name!r}")
+        if described.tied_to:
+            tensors[name] = tensors[described.tied_to.decode()]
+        else:
+            tensors[name] = _arrays.empty(
+                described.shape[: described.ndim], described.dtype.decode(), as_torch
+            )
+            addresses[index] = _arrays.address(tensors[name])
+    lib.polyak_version_read(handle, addresses)
+    return Version(lib.polyak_version_step(handle), lib.polyak_version_timeline(handle), tensors)
+
+
+def write_all(targets: Mapping[str, Array], values: Mapping[str, Array]) -> None:
+    """Copies values into a model's tensors. It is never left half done: an interrupt is raised at the end."""
+    left = list(values)
+    interrupt = None
+    while True:
+        try:
+            while left:
+                _arrays.write(targets[left[-1]], values[left[-1]])
+                left.pop()
+            if torch := sys.modules.get("torch"):
+                # Autocast keeps its casts of the weights until its outermost region ends.
+                torch.clear_autocast_cache()
+            break
+        except (KeyboardInterrupt, SystemExit) as error:
+            interrupt = error
+    if interrupt:
+        raise interrupt
+
+
+def load_into(model: Any, fetch: Callable[[str | None, bool], Version], dtype: object = None) -> int:
+    """Fetches a version in the model's precision and copies it in, or changes nothing."""
+    source = Source(model)
+    targets = {name: value for name, value in source.entries().items() if _arrays.is_array(value)}
+    kinds = {_arrays.is_torch(tensor) for tensor in targets.values()}
+    if len(kinds) != 1:
+        raise InvalidError("the model must hold torch tensors or numpy arrays, and not both")
+    floats = {_arrays.dtype_name(tensor.dtype) for tensor in targets.values() if _arrays.can_average(tensor)}
+    floats.discard("complex64")
+    own = floats.pop() if len(floats) == 1 else "float64" if "float64" in floats else "float32"
+    version = fetch(own if dtype is None else _arrays.dtype_name(dtype), kinds.pop())
+
+    for name, value in version.tensors.items():
+        if name not in targets:
+            raise MismatchError(
+                f"the model lacks the average's tensor {name!r}; build it as the trainer does"
+            )
+        check_tensor(name, targets[name])
+        if targets[name].shape != value.shape:
+            raise MismatchError(
+                f"tensor {name!r} has the shape {tuple(value.shape)} in the average and "
+                f"{tuple(targets[name].shape)} in the model; build it as the trainer does"
+            )
+    source.check_writable({name: targets[name] for name in version.tensors})
+    written = {id(targets[name]) for name in version.tensors}
+    if left := [
+        name for name, t in targets.items() if id(t) not in written and getattr(t, "requires_grad", False)
+    ]:
+        warn(f"the average lacks these trainable tensors, which keep their values: {some_names(left)}")
+    write_all(targets, version.tensors)
+    return version.step

@@ -1,0 +1,185 @@
+"""A run's C handle, and how a model's weights get into it.
+
+Methods run on the client's thread, except where they say otherwise.
+"""
+
+import collections
+import contextlib
+import ctypes
+import sys
+import threading
+from ctypes import c_bool, c_int64, c_uint64, c_void_p
+from typing import Any
+
+from . import _arrays, _native
+from ._arrays import Array
+from ._client import Client, Job
+from ._copies import Copy, DeviceCopy, HostCopy, Slot
+from ._devices import Devices, streamed_device
+from ._errors import Error, MismatchError, NonFiniteError, TimeoutError, warn
+from ._model import Model
+from ._native import lib
+from ._overlap import Overlap
+
+_RACE = "something other than the optimizer wrote to the weights during a copy"
+
+
+class Writer:
+    def __init__(self, client: Client, model: Model, overlap: Overlap) -> None:
+        self.client, self.model, self.overlap = client, model, overlap
+        self.handle = c_void_p()
+        self.devices = Devices()
+        self._sent = model.indices("average", "copy")
+        self._once = model.indices("once")
+        self._once_digests: list[int] = []
+        # Until the first snapshot, the user may still load other weights into the model.
+        self._once_is_final = not self._once
+        self._slots: dict[int, Slot] = {}
+        self._last: Job[None] | None = None
+        self._warnings: collections.deque[str] = collections.deque(maxlen=100)
+
+    def attach(self, options: _native.RunOptions) -> str:
+        self.handle = _native.new(lib.polyak_attach, self.client.handle, options)
+        self.client.finish = self._free
+        self._offer(_native.SEED, {}, None)
+        self.client.finish = self._close
+        return str(lib.polyak_run_name(self.handle).decode())
+
+    def update(self, step: int) -> None:
+        """On the trainer's thread."""
+        self.client.check_usable()
+        self.report()
+        self.overlap.before_update()
+        streams = self.devices.current_streams()
+        job: Job[None] = Job(lambda: self._offer(step, streams, job))
+        self.client.wait(self.client.submit(job))
+        previous, self._last = self._last, job
+        for copy in self.overlap.copies:
+            copy.release()
+        if previous:
+            previous.check()
+        self.report()
+
+    def wait(self) -> None:
+        """On the trainer's thread: until the last copy is done."""
+        self.client.check_usable()
+        if self._last:
+            self._last.done.wait()
+        self.report()
+
+    def report(self) -> None:
+        """On the trainer's thread: raises and warns about what happened on the client's."""
+        while self._warnings:
+            warn(self._warnings.popleft())
+        if self._last:
+            self._last.check()
+
+    def _offer(self, step: int, streams: dict[Any, Any], job: Job[None] | None) -> None:
+        if not self._once_is_final and step != _native.SEED and self._is_due(step):
+            self.send_once()
+            self._once_is_final = True
+        memory, size = c_void_p(), c_uint64()
+        lib.polyak_snapshot_begin(self.handle, step, ctypes.byref(memory), ctypes.byref(size))
+        if not memory.value:
+            return
+        if memory.value not in self._slots:
+            self._slots[memory.value] = Slot(self.handle, memory.value, size.value, len(self.model.entries))
+        try:
+            if self._copy(self._slots[memory.value], streams, job):
+                lib.polyak_snapshot_commit(self.handle)
+            else:
+                lib.polyak_snapshot_reject(self.handle)
+                self.overlap.turn_off(_RACE)
+                self._warnings.append(f"{_RACE}; that snapshot was rejected, and copies block from now on")
+        except NonFiniteError as error:
+            if step == _native.SEED:
+                raise
+            self._warnings.append(str(error))
+        finally:
+            lib.polyak_snapshot_cancel(self.handle)
+
+    def _is_due(self, step: int) -> bool:
+        due = c_bool()
+        lib.polyak_run_is_due(self.handle, step, ctypes.byref(due))
+        return due.value
+
+    def _copy(self, slot: Slot, streams: dict[Any, Any], job: Job[None] | None) -> bool:
+        """Fills the slot, and tells whether the weights stood still meanwhile."""
+        live = self.model.lookup()
+        tensors = {index: _arrays.alias(live[index]) for index in self._sent}
+        still = {index: t for index, t in tensors.items() if not self.model.entries[index].written_in_forward}
+        candidates = self.overlap.candidates(still) if job else {}
+        late = candidates if self.overlap.on else {}
+        copies = self._plan(slot, tensors, late, streams)
+        with contextlib.ExitStack() as stack:
+            for copy in copies:
+                stack.callback(copy.end)
+            for copy in copies:
+                copy.start()
+            if job and late:
+                self.overlap.copies = copies
+                job.released.set()
+            results = [copy.finish() for copy in copies]
+        if job and not late:
+            self.overlap.begin_probe(list(candidates.values()))
+        return all(results)
+
+    def _plan(
+        self, slot: Slot, tensors: dict[int, Array], late: dict[int, Array], streams: dict[Any, Any]
+    ) -> list[Copy]:
+        groups: dict[Any, tuple[dict[int, Array], dict[int, Array]]] = {}
+        for index, tensor in tensors.items():
+            groups.setdefault(streamed_device(tensor), ({}, {}))[index in late][index] = tensor
+        copies: list[Copy] = [HostCopy(slot, *groups.pop(None))] if None in groups else []
+        for device, (early, later) in groups.items():
+            self.devices.pin(slot, device)
+            copies.append(DeviceCopy(slot, early, later, *self.devices.streams(device, streams)))
+        return copies
+
+    def send_once(self) -> None:
+        """Gives the daemon the frozen tensors, unless a snapshot has already gone with them."""
+        if self._once_is_final:
+            return
+        live = self.model.lookup()
+        tensors = {index: _arrays.plain(live[index]) for index in self._once}
+        addresses = [
+            _arrays.address(tensors[index]) if index in tensors else None for index in range(len(live))
+        ]
+        lib.polyak_run_send_once(self.handle, _native.array(c_void_p, addresses))
+        self._once_digests = [_arrays.Spans([tensor]).digest() for tensor in tensors.values()]
+
+    def check_once(self) -> None:
+        """Holds the user to the promise of frozen="once"."""
+        live = self.model.lookup() if self._once_digests else []
+        for index, digest in zip(self._once, self._once_digests, strict=False):
+            if _arrays.Spans([_arrays.plain(live[index])]).digest() == digest:
+                continue
+            if not self._once_is_final:
+                self.send_once()
+                return
+            raise MismatchError(
+                f"tensor {self.model.entries[index].name!r} has changed, though frozen='once' promised "
+                "that it would not; attach with frozen='copy', or give it the role 'copy'"
+            )
+
+    def _close(self) -> None:
+        try:
+            # After a crash the run is not finished: a restarted trainer may go on, and watchers wait for it.
+            crashed = getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
+            (lib.polyak_run_flush if crashed else lib.polyak_run_close)(self.handle)
+        except TimeoutError as error:
+            raise self._naming_lost_steps(error) from None
+        finally:
+            self._free()
+
+    def _naming_lost_steps(self, error: Error) -> Error:
+        first, last = c_int64(), c_int64()
+        if not lib.polyak_run_unfolded(self.handle, ctypes.byref(first), ctypes.byref(last)):
+            return error
+        name = lib.polyak_run_name(self.handle).decode()
+        return type(error)(f"steps {first.value} to {last.value} of run {name!r} may be lost: {error}")
+
+    def _free(self) -> None:
+        self._slots.clear()
+        self.devices.unpin()
+        lib.polyak_run_free(self.handle)
