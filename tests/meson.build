@@ -1,0 +1,8 @@
+cmocka = dependency('cmocka', required: get_option('tests'), include_type: 'system')
+if not cmocka.found()
+  subdir_done()
+endif
+
+subdir('unit')
+
+test('example', example, args: polyakd)

@@ -1,0 +1,9 @@
+foreach name : []
+  test(
+    name,
+    executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, daemon, client]),
+    env: {'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1', 'POLYAKD': polyakd.full_path()},
+    depends: polyakd,
+    timeout: 120,
+  )
+endforeach

@@ -1,0 +1,88 @@
+# What ./run's verbs need: system packages, a Python environment, and builds. Sourced by ./run.
+
+# Outside the checkout, so that the large torch download serves every clone.
+venv=${POLYAK_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/polyak/venv}
+
+declare -A system_packages=(
+    [build]="gcc libc6-dev git pkg-config python3 python3-dev python3-venv libuv1-dev libzmq3-dev libprotobuf-c-dev
+             protobuf-c-compiler libjansson-dev libxxhash-dev libcmocka-dev"
+    [lint]="clang-format clang-tidy"
+)
+
+say() {
+    echo "run: $*" >&2
+}
+
+install_system_packages() {
+    # Elsewhere than on Debian and Ubuntu, meson names what is missing.
+    command -v dpkg-query >/dev/null || return 0
+    local package missing=() sudo=()
+    for package in "$@"; do
+        [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    ((EUID == 0)) || sudo=(sudo)
+    say "installing system packages with apt-get: ${missing[*]}"
+    "${sudo[@]}" apt-get update -qq
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+make_venv() {
+    "$venv/bin/python" -c 'import pip' 2>/dev/null && return
+    say "making a Python environment in $venv"
+    python3 -m venv --clear "$venv"
+    # Reuse a torch that is installed already, in the system or in an active environment.
+    local site
+    site=$(python3 -c 'import importlib.util as u, os; s = u.find_spec("torch"); print(os.path.dirname(os.path.dirname(s.origin)) if s else "")')
+    if [[ $site ]]; then
+        say "reusing the torch in $site"
+        echo "$site" >"$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/reused-torch.pth"
+    fi
+}
+
+# need GROUP...: the group's system packages, and tools/requirements-GROUP.txt.
+need() {
+    local group
+    for group in build "$@"; do
+        # shellcheck disable=SC2086
+        install_system_packages ${system_packages[$group]:-}
+    done
+    make_venv
+    [[ :$PATH: == *:$venv/bin:* ]] || export PATH=$venv/bin:$PATH
+    for group in "$@"; do
+        local wanted=tools/requirements-$group.txt
+        [[ -f $wanted ]] && ! cmp -s "$wanted" "$venv/$group.installed" || continue
+        say "installing Python packages: $(xargs <"$wanted")"
+        "$venv/bin/python" -m pip install --quiet --requirement "$wanted"
+        cp "$wanted" "$venv/$group.installed"
+    done
+}
+
+# Shows a command's output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) || {
+        echo "$output" >&2
+        return 1
+    }
+}
+
+# meson_build NAME [OPTION]...: builds in build/NAME, with warnings as errors.
+meson_build() {
+    [[ -f build/$1/build.ninja ]] || quietly meson setup "build/$1" -Dwerror=true -Dtests=enabled "${@:2}"
+    quietly ninja -C "build/$1"
+}
+
+# Passes on those of the paths on stdin that build NAME compiles; a kernel for another CPU is not one.
+compiled_in() {
+    while read -r path; do
+        if grep -qF "/$path\"" "build/$1/compile_commands.json"; then echo "$path"; fi
+    done
+}
+
+# Installs the package as pip does for users, into build/site, and puts that first on the paths.
+install_package() {
+    rm -rf build/site
+    quietly python -m pip install --no-build-isolation --no-deps --config-settings=build-dir=build/wheel --target build/site .
+    export PYTHONPATH=$PWD/build/site PATH=$PWD/build/site/bin:$PATH
+}
