@@ -33,7 +33,7 @@ add_project_arguments(
 
 needed = {}
 missing = []
-foreach name : ['libuv', 'libzmq', 'libprotobuf-c', 'jansson', 'libxxhash']
+foreach name : ['libuv', 'libzmq', 'libprotobuf-c', 'jansson', 'libxxhash', 'libmicrohttpd']
   needed += {name: dependency(name, required: false, include_type: 'system')}
   if not needed[name].found()
     missing += name
@@ -48,9 +48,9 @@ if missing.length() > 0
     '\n'.join(
       'Missing: ' + ', '.join(missing) + '. Install what Polyak builds on with one of',
       '  sudo apt-get install pkg-config libuv1-dev libzmq3-dev libprotobuf-c-dev protobuf-c-compiler'
-      + ' libjansson-dev libxxhash-dev',
+      + ' libjansson-dev libxxhash-dev libmicrohttpd-dev',
       '  sudo dnf install pkgconf libuv-devel zeromq-devel protobuf-c-devel protobuf-c-compiler'
-      + ' jansson-devel xxhash-devel',
+      + ' jansson-devel xxhash-devel libmicrohttpd-devel',
     ),
   )
 endif

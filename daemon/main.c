@@ -25,6 +25,8 @@ static void announce(const struct server *server)
         lifetime_tell_parent(STATUS_OK, server->listeners[0].endpoint);
     for (size_t i = 0; i < server->listener_count; i++)
         log_info("listening on %s", server->listeners[i].endpoint);
+    if (server->http.daemon)
+        log_info("metrics at %s", server->http.url);
     log_info("ready: version " POLYAK_VERSION_TEXT ", %s kernels, %zu threads, up to %s",
              server->kernels->name, server->pool.thread_count, size_text(server->budget.limit_bytes).chars);
 }

@@ -9,11 +9,12 @@ if host_machine.cpu_family() == 'x86_64'
   )
 endif
 
-daemon_needs = [proto, needed['libuv']]
+daemon_needs = [proto, needed['libuv'], needed['libmicrohttpd']]
 daemon_lib = static_library(
   'daemon',
   files(
     'average/freeze.c',
+    'average/gauge.c',
     'average/lanes.c',
     'average/pass.c',
     'average/state.c',
@@ -21,13 +22,25 @@ daemon_lib = static_library(
     'kernels/dispatch.c',
     'kernels/plain.c',
     'lifetime.c',
+    'meters/board.c',
+    'meters/codec.c',
+    'meters/lines.c',
+    'meters/meter.c',
+    'meters/samples.c',
+    'meters/scores.c',
+    'meters/view.c',
+    'meters/window.c',
     'options.c',
     'server/handoff.c',
+    'server/http.c',
     'server/listener.c',
     'server/loads.c',
+    'server/metering.c',
     'server/overview.c',
     'server/pipeline.c',
+    'server/prometheus.c',
     'server/reads.c',
+    'server/records.c',
     'server/request.c',
     'server/run.c',
     'server/server.c',
@@ -37,6 +50,8 @@ daemon_lib = static_library(
     'server/versions.c',
     'server/watches.c',
     'server/writer.c',
+    'store/appender.c',
+    'store/store.c',
     'system/budget.c',
     'system/log.c',
     'system/pool.c',

@@ -36,6 +36,20 @@ static enum status set_listen(struct options *options, const char *value, struct
     return endpoint_check(value, err);
 }
 
+static enum status set_state_dir(struct options *options, const char *value, struct error *err)
+{
+    options->state_dir = value;
+    return *value ? STATUS_OK : error_set(err, STATUS_INVALID, "--state-dir needs a folder");
+}
+
+static enum status set_metrics(struct options *options, const char *value, struct error *err)
+{
+    options->metrics = value;
+    if (strlen(value) > MAX_ENDPOINT_BYTES || !is_host_and_port(value) || strchr(value, '/'))
+        return error_set(err, STATUS_INVALID, "--metrics must be HOST:PORT, not '%s'", value);
+    return STATUS_OK;
+}
+
 static enum status set_max_memory(struct options *options, const char *value, struct error *err)
 {
     if (!size_parse(value, &options->max_memory_bytes))
@@ -63,11 +77,13 @@ static const struct row {
     const char *help;
 } rows[] = {
     {"--listen", "ENDPOINT", set_listen, 0, "ipc://PATH or tcp://HOST:PORT; may be repeated"},
+    {"--state-dir", "DIR", set_state_dir, 0, "keep each run's logs here"},
     {"--insecure", NULL, NULL, offsetof(struct options, insecure),
      "allow TCP without keys, for anyone who can reach it"},
     {"--max-memory", "SIZE", set_max_memory, 0,
      "for all runs together (default: 90% of what is free at start)"},
     {"--threads", "N", set_threads, 0, "worker threads (default: a quarter of the CPUs, from 2 to 8)"},
+    {"--metrics", "HOST:PORT", set_metrics, 0, "serve /metrics for Prometheus, to anyone who can reach it"},
     {"--help", NULL, NULL, offsetof(struct options, help), "show this text"},
     {"-h", NULL, NULL, offsetof(struct options, help), NULL},
     {"--version", NULL, NULL, offsetof(struct options, version), "show the version"},

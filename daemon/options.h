@@ -11,6 +11,8 @@ struct options {
     const char *listen[MAX_ENDPOINTS];
     size_t listen_count;
     bool insecure;
+    const char *state_dir;
+    const char *metrics;
     uint64_t max_memory_bytes;
     size_t thread_count;
     bool is_private; /* started by a trainer, with PARENT_FD */

@@ -17,6 +17,17 @@
 /* For one snapshot. Low enough that no product with a count of averages or slots overflows. */
 #define MAX_RUN_BYTES (UINT64_C(1) << 46)
 
+#define MAX_METERS 1024
+#define MAX_QUANTILE_METERS 32
+#define MAX_SERIES 128
+/* A series of scores keeps one point fewer than this. */
+#define MAX_POINTS 1025
+#define MAX_PARAMETER_BYTES ((size_t)1 << 20)
+/* Meter events in one message, and waiting in a trainer; and console lines waiting there. */
+#define MAX_BATCH_EVENTS 4096
+#define MAX_QUEUED_EVENTS 1000000
+#define MAX_CONSOLE_BYTES ((size_t)1 << 20)
+
 #define MAX_RUNS 256
 #define MAX_SESSIONS 1024
 #define MAX_READS_PER_SESSION 16

@@ -71,17 +71,22 @@ enum status draft_init(struct draft *draft, const char *path, struct error *err)
     return draft->fd >= 0 ? STATUS_OK : error_errno(err, "write", path);
 }
 
+bool file_write_at(int fd, const void *bytes, size_t length, uint64_t offset)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t written = pwrite(fd, (const char *)bytes + done, length - done, (off_t)(offset + done));
+        if (written < 0 && errno != EINTR)
+            return false;
+        done += written > 0 ? (size_t)written : 0;
+    }
+    return true;
+}
+
 enum status draft_write(const struct draft *draft, const void *bytes, size_t length, uint64_t offset,
                         struct error *err)
 {
-    for (size_t done = 0; done < length;) {
-        ssize_t written =
-            pwrite(draft->fd, (const char *)bytes + done, length - done, (off_t)(offset + done));
-        if (written < 0 && errno != EINTR)
-            return error_errno(err, "write", draft->target.chars);
-        done += written > 0 ? (size_t)written : 0;
-    }
-    return STATUS_OK;
+    return file_write_at(draft->fd, bytes, length, offset) ? STATUS_OK
+                                                           : error_errno(err, "write", draft->target.chars);
 }
 
 static bool sync_folder(const char *folder)

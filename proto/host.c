@@ -8,11 +8,23 @@
 #include <sys/random.h>
 #include <time.h>
 
-uint64_t host_now_ms(void)
+uint64_t host_now_us(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+    return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
+}
+
+uint64_t host_now_ms(void)
+{
+    return host_now_us() / 1000;
+}
+
+double host_wall_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
 }
 
 size_t host_cpu_count(void)

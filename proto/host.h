@@ -9,6 +9,11 @@
 /* Milliseconds on the monotonic clock. */
 uint64_t host_now_ms(void);
 
+/* Microseconds on the same clock. */
+uint64_t host_now_us(void);
+/* Seconds since 1970. */
+double host_wall_seconds(void);
+
 /* The CPUs that this process may run on. */
 size_t host_cpu_count(void);
 

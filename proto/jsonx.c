@@ -2,6 +2,8 @@
 
 #include "proto/text.h"
 
+#include <math.h>
+
 static void abandon(json_t **container)
 {
     json_decref(*container);
@@ -28,6 +30,17 @@ void jsonx_append(json_t **array, json_t *value)
 json_t *jsonx_step(int64_t step)
 {
     return step < 0 ? json_null() : json_integer(step);
+}
+
+json_t *jsonx_real(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+json_t *jsonx_number(double value)
+{
+    return value == floor(value) && fabs(value) < 0x1p62 ? json_integer((json_int_t)value)
+                                                         : jsonx_real(value);
 }
 
 json_t *jsonx_text(const char *text)

@@ -11,5 +11,8 @@ void jsonx_append(json_t **array, json_t *value);
 
 /* null for a negative step. */
 json_t *jsonx_step(int64_t step);
+/* null for NaN and Inf. A "number" is an integer if it is whole. */
+json_t *jsonx_real(double value);
+json_t *jsonx_number(double value);
 /* A path or the like, which may not be UTF-8: escaped if it must be. */
 json_t *jsonx_text(const char *text);

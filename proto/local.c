@@ -22,7 +22,7 @@ const char *endpoint_path(const char *endpoint)
 }
 
 /* ZeroMQ would take port 99999 for 34463. */
-static bool is_host_and_port(const char *address)
+bool is_host_and_port(const char *address)
 {
     const char *colon = strrchr(address, ':');
     if (!colon || colon == address || !colon[1])

@@ -25,6 +25,8 @@
 
 /* Checks the form of an endpoint. */
 enum status endpoint_check(const char *endpoint, struct error *err);
+/* Whether `address` is HOST:PORT, where the port may be 0 or * for any. */
+bool is_host_and_port(const char *address);
 /* The path of an ipc endpoint, or NULL for another kind. */
 const char *endpoint_path(const char *endpoint);
 /* Allows IPv6 on a ZeroMQ socket just when `endpoint` has an address in brackets. */

@@ -5,7 +5,7 @@ venv=${POLYAK_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/polyak/venv}
 
 declare -A system_packages=(
     [build]="gcc libc6-dev git pkg-config python3 python3-dev python3-venv libuv1-dev libzmq3-dev libprotobuf-c-dev
-             protobuf-c-compiler libjansson-dev libxxhash-dev libcmocka-dev"
+             protobuf-c-compiler libjansson-dev libxxhash-dev libmicrohttpd-dev libcmocka-dev"
     [lint]="clang-format clang-tidy"
 )
 
@@ -13,18 +13,23 @@ say() {
     echo "run: $*" >&2
 }
 
+apt_get() {
+    local sudo=()
+    ((EUID == 0)) || sudo=(sudo)
+    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq "$@" >&2
+}
+
 install_system_packages() {
     # Elsewhere than on Debian and Ubuntu, meson names what is missing.
     command -v dpkg-query >/dev/null || return 0
-    local package missing=() sudo=()
+    local package missing=()
     for package in "$@"; do
         [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
-    ((EUID == 0)) || sudo=(sudo)
     say "installing system packages with apt-get: ${missing[*]}"
-    "${sudo[@]}" apt-get update -qq
-    "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+    apt_get update
+    apt_get install -y --no-install-recommends "${missing[@]}"
 }
 
 make_venv() {
@@ -56,6 +61,19 @@ need() {
         "$venv/bin/python" -m pip install --quiet --requirement "$wanted"
         cp "$wanted" "$venv/$group.installed"
     done
+}
+
+# Only the one program: installing Debian's prometheus package would also start a server.
+need_promtool() {
+    command -v promtool >/dev/null || ! command -v apt-get >/dev/null && return
+    say "unpacking promtool from its Debian package into $venv"
+    local folder package=prometheus
+    folder=$(mktemp -d)
+    apt-cache show prometheus >/dev/null 2>&1 || apt_get update
+    apt-cache show promtool 2>/dev/null | grep -q '^Package:' && package=promtool
+    (cd "$folder" && quietly apt-get download "$package")
+    dpkg-deb --fsys-tarfile "$folder"/*.deb | tar -x -C "$venv" --strip-components=2 ./usr/bin/promtool
+    rm -r "$folder"
 }
 
 # Shows a command's output only if it fails.

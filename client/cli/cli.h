@@ -39,7 +39,11 @@ struct command {
     int (*run)(const struct invocation *call); /* gives the exit code */
 };
 
-extern const struct command command_status, command_fetch, command_rm;
+extern const struct command command_status, command_top, command_meters, command_fetch, command_rm;
+
+/* main.c */
+/* Whether SIGINT or SIGTERM has come. */
+bool was_interrupted(void);
 
 /* arguments.c */
 /* Reads what follows the command's name. Gives -1 to go on, or the exit code. */

@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&command_status, &command_fetch, &command_rm, NULL};
+static const struct command *const commands[] = {&command_status, &command_top, &command_meters,
+                                                 &command_fetch,  &command_rm,  NULL};
 
 static struct polyak_client *volatile interruptible;
 static volatile sig_atomic_t caught_signal;
@@ -25,6 +26,11 @@ static void on_signal(int number)
     caught_signal = number;
     if (interruptible)
         polyak_interrupt(interruptible);
+}
+
+bool was_interrupted(void)
+{
+    return caught_signal != 0;
 }
 
 static int run_with_client(struct invocation *call)

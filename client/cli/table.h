@@ -10,5 +10,6 @@ json_t *table_new(const char *const *headings);
 __attribute__((format(printf, 2, 3))) void table_add(json_t *table, const char *format, ...);
 /* The integer `key` of `object`, or "-". */
 void table_add_count(json_t *table, json_t *object, const char *key);
-/* Prints and frees it. With `max_columns` above 0, the widest columns are cut so that lines fit. */
+/* Prints and frees it; NULL prints nothing. With `max_columns` above 0, the widest columns are cut so that
+ * lines fit. */
 void table_print(json_t *table, size_t max_columns);

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -38,43 +39,57 @@ def split_digits() -> tuple[Data, Data]:
 
 @torch.no_grad()
 def accuracy(model: nn.Module, data: Data) -> float:
-    return float((model.eval()(data[0]).argmax(1) == data[1]).float().mean() * 100)
+    return float(polyak.accuracy(model.eval()(data[0]), data[1], topk=1))
 
 
-def evaluate(endpoint: str, results: Connection) -> None:
+def evaluate(endpoint: str, signals: Connection) -> None:
     """The evaluator's process: it shares nothing with the trainer but the endpoint."""
     torch.set_num_threads(1)
     model, (_, held_out) = build_model(), split_digits()
-    scores: dict[str, dict[int, float]] = {name: {} for name in AVERAGES}
     with polyak.connect(endpoint) as daemon:
-        results.send("ready")
+        signals.send("ready")
         for version in daemon.watch("digits", "live"):
             for name, rule in AVERAGES.items():
                 if isinstance(rule.start, int) and version.step > rule.start:
                     step = daemon.load_into(model, "digits", name)
-                    scores[name][step] = accuracy(model, held_out)
+                    daemon.log("digits", {"val.top1": accuracy(model, held_out)}, step=step, average=name)
             if version.step == STEPS:
                 break
-    results.send(scores)
+    signals.send("done")
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, run: polyak.Run, data: Data) -> None:
-    for _ in tqdm(range(EPOCHS), desc="training", unit="epoch"):
-        for batch in torch.randperm(TRAINING).split(BATCH):
+    run.training_meters()
+    run.log_parameters({"epochs": EPOCHS, "batch": BATCH, **optimizer.defaults})
+    for _ in run.epochs(tqdm(range(EPOCHS), desc="training", unit="epoch")):
+        for batch in run.iterations(torch.randperm(TRAINING).split(BATCH)):
+            started = time.perf_counter()
             noisy = data[0][batch] + 0.3 * torch.randn(BATCH, 64)
             loss = nn.functional.cross_entropy(model(noisy), data[1][batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             run.update()
+            speed = BATCH / (time.perf_counter() - started)
+            run.log(
+                {"train.loss": loss, "train.lr": optimizer.defaults["lr"], "train.total_throughput": speed},
+                n=BATCH,
+            )
 
 
-def print_table(scores: dict[str, dict[int, float]]) -> None:
-    print(f"\n{'weights':8}{'versions scored':>17}{'final step':>12}{'accuracy':>10}{'live':>9}")
-    for name, by_step in scores.items():
+def print_table(run: polyak.Run) -> None:
+    """From the scores that the evaluator posted to the daemon."""
+    meters, averages = run.meters(), run.status()["averages"]
+    live = meters["live/val.top1"]["last"]
+    print(
+        f"\n{'weights':8}{'versions scored':>17}{'final step':>12}{'accuracy':>10}{'live':>9}{'distance':>10}"
+    )
+    for name in AVERAGES:
+        series, distance = meters[f"{name}/val.top1"], averages[name]["distance"]
         print(
-            f"{name:8}{len(by_step):17}{max(by_step):12}{by_step[STEPS]:9.1f}%{scores['live'][STEPS]:8.1f}%"
+            f"{name:8}{len(series['points']):17}{series['step']:12}{series['last']:9.1f}%{live:8.1f}%{distance:10.2f}"
         )
+    print()
 
 
 def main() -> None:
@@ -86,21 +101,31 @@ def main() -> None:
     torch.set_num_threads(1)
     model, (training, held_out) = build_model(), split_digits()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9, weight_decay=1e-3)
-    sidecar = polyak.Sidecar(listen="tcp://127.0.0.1:0", insecure=True)
-    with polyak.attach(model, AVERAGES, name="digits", optimizer=optimizer, endpoint=sidecar) as run:
+    sidecar = polyak.Sidecar(
+        listen="tcp://127.0.0.1:0",
+        insecure=True,
+        metrics="127.0.0.1:0",
+        state_dir=output.parent / "digits-state",
+    )
+    with polyak.attach(
+        model, AVERAGES, name="digits", optimizer=optimizer, endpoint=sidecar, log_every=10
+    ) as run:
         daemon = run.status()["daemon"]
         print(f"polyakd is on {daemon['listen'][-1]}, with {daemon['kernels']} kernels")
+        print(f"Meanwhile, try 'polyak top' or {daemon['metrics']}; the logs go to {daemon['state_dir']}")
         context = multiprocessing.get_context("spawn")
-        results, theirs = context.Pipe(duplex=False)
+        signals, theirs = context.Pipe(duplex=False)
         evaluator = context.Process(target=evaluate, args=(daemon["listen"][-1], theirs), daemon=True)
         evaluator.start()
         theirs.close()
-        results.recv()
+        signals.recv()
 
         train(model, optimizer, run, training)
         run.export("ema", output)
-        print_table(results.recv())
+        signals.recv()
         evaluator.join()
+        print_table(run)
+        run.report()
 
     exported = build_model()
     exported.load_state_dict(load_file(output))

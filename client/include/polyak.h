@@ -130,6 +130,7 @@ struct polyak_run_options {
     uint32_t slots;        /* snapshots that may be in flight; 0 means 2 */
     bool skip_when_busy; /* with no free slot or no daemon, skip the snapshot and count it, instead of waiting
                           */
+    uint64_t log_every;  /* iterations in one window of a meter; 0 means 1 */
 };
 
 struct polyak_run;
@@ -186,6 +187,71 @@ struct polyak_values {
 
 /* Takes over an average that was kept elsewhere up to `step`. Floats are converted. */
 enum polyak_status polyak_run_set(struct polyak_run *run, const struct polyak_values *values, int64_t step);
+
+/* ---- Meters ----
+ *
+ * A meter has three levels, iteration, epoch and run, each with an aggregator. Records enter the first, and
+ * closing a level hands its value to the next. Meters are saved and rewound with the run. */
+
+struct polyak_meter {
+    size_t size;
+    const char *name;
+    const char *preset; /* "perf" (the default), "loss", "accuracy", "lr", "p95", "p99" or "p100" */
+    /* "mean", "min", "max", "last", "sum", "std", or a quantile such as "p99"; NULL takes the preset's. */
+    const char *iteration, *epoch, *run;
+    const char *unit;
+    const char *format; /* as in Python: ".3f", ".2e", ".5g" */
+    const char *mode;   /* "train", "val" or "calib"; NULL goes by the name's beginning */
+    uint32_t verbosity; /* the lowest at which reports show it */
+};
+
+/* Registers a meter. One that is logged to without this has the preset "perf". */
+enum polyak_status polyak_run_meter(struct polyak_run *run, const struct polyak_meter *meter);
+/* Each registers a ready set, with units and formats. */
+enum polyak_status polyak_run_training_meters(struct polyak_run *run);
+enum polyak_status polyak_run_validation_meters(struct polyak_run *run, uint32_t topk);
+
+/* Adds the members of a JSON object to the run's hyperparameters. */
+enum polyak_status polyak_run_log_parameters(struct polyak_run *run, const char *json);
+
+/* This struct never grows. */
+struct polyak_record {
+    const char *meter;
+    double value;
+    double n; /* its weight, from 0 */
+};
+
+/* These five never wait, and may be called from any thread until the run is freed. POLYAK_NO_MEMORY means
+ * that the daemon is too far behind, and something was dropped and counted; after any other failure nothing
+ * was recorded. A NULL mode is "train". */
+enum polyak_status polyak_run_log(struct polyak_run *run, const struct polyak_record *records, size_t count);
+enum polyak_status polyak_run_end_iteration(struct polyak_run *run, const char *mode);
+enum polyak_status polyak_run_end_epoch(struct polyak_run *run);
+enum polyak_status polyak_run_end_calibration(struct polyak_run *run);
+enum polyak_status polyak_run_reset_meter(struct polyak_run *run, const char *meter);
+
+/* Asks for reports as lines of text: 0 for epochs and the run, 1 for iterations too, 2 for every meter of the
+ * ready sets, -1 for none. They arrive a moment after their cause, or with the next flush or close. */
+void polyak_run_report(struct polyak_run *run, int verbosity);
+/* The lines that have arrived, for polyak_text_free(), or NULL. Any thread; also after a close. */
+char *polyak_run_take_reports(struct polyak_run *run);
+
+/* What `polyak meters --json` prints. A writer flushes first to see its last records. */
+enum polyak_status polyak_meters(struct polyak_client *client, const char *run, char **json);
+
+/* An evaluator's results for one version. */
+struct polyak_scores {
+    size_t size;
+    const char *run, *average;
+    int64_t step;
+    uint64_t timeline; /* the version's; 0 means the present one */
+    const char *const *names;
+    const double *values;
+    size_t count;
+};
+
+/* Scores for a step that a load or a reset has since abandoned are set aside, which is no failure. */
+enum polyak_status polyak_post_scores(struct polyak_client *client, const struct polyak_scores *scores);
 
 /* ---- Reading ---- */
 

@@ -32,6 +32,9 @@ void polyak_snapshot_cancel(struct polyak_run *run);
 /* The first and the last step that was committed and is not known to be folded; false if there is none. */
 bool polyak_run_unfolded(struct polyak_run *run, int64_t *first, int64_t *last);
 
+/* Counts time that the trainer spent waiting outside polyak_run_update(). Any thread. */
+void polyak_run_add_stall(struct polyak_run *run, uint64_t microseconds);
+
 /* A checksum of some ranges of memory: of every byte, or `sampled` from a few cache lines of each. */
 uint64_t polyak_digest(const void *const *addresses, const uint64_t *bytes, size_t count, bool sampled);
 

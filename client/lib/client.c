@@ -10,13 +10,19 @@ bool client_is_forked(const struct polyak_client *client)
     return client->pid != getpid();
 }
 
-enum status client_enter(struct polyak_client *client, struct patience *patience, struct error *err)
+enum status client_check_process(const struct polyak_client *client, struct error *err)
 {
     if (client_is_forked(client))
         return error_set(
             err, STATUS_FORKED,
             "this was opened in process %d and cannot be used in its child %d; connect again here",
             (int)client->pid, (int)getpid());
+    return STATUS_OK;
+}
+
+enum status client_enter(struct polyak_client *client, struct patience *patience, struct error *err)
+{
+    TRY(client_check_process(client, err));
     client->interrupted = false;
     *patience = patience_start(client->timeout_ms, &client->interrupted);
     return STATUS_OK;

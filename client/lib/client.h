@@ -40,6 +40,8 @@ struct polyak_client {
 
 /* Begins a public call. */
 enum status client_enter(struct polyak_client *client, struct patience *patience, struct error *err);
+/* Its check that this is not a forked child, alone. Any thread. */
+enum status client_check_process(const struct polyak_client *client, struct error *err);
 bool client_is_forked(const struct polyak_client *client);
 
 enum status client_add_daemon(struct polyak_client *client, const char *endpoint, struct error *err);
@@ -56,6 +58,11 @@ enum status daemon_status(struct daemon *daemon, const char *run, json_t **json,
                           struct error *err);
 /* Turns `json`, which it takes over, into text for the caller. */
 enum status client_dump_json(json_t *json, char **text, struct error *err);
+
+/* scores.c */
+/* A run's meters: as people read them, or their exact state. */
+enum status daemon_meters(struct daemon *daemon, const char *run, bool as_saved, json_t **json,
+                          struct patience *patience, struct error *err);
 
 /* discovery.c */
 /* The daemon that has `run`. A client with one daemon gives that one, unasked. */

@@ -7,9 +7,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Steps at which nothing is due reach the daemon this often, so that readers see the run move. */
-#define REPORT_MS 250
-
 static bool is_committed(const struct slot *slot)
 {
     return slot->stage == SLOT_QUEUED || slot->stage == SLOT_SENT;
@@ -155,16 +152,18 @@ static void *keeper_main(void *argument)
     uint64_t report_ms = 0;
     pthread_mutex_lock(&run->link->lock);
     while (!run->stopping && run_check_locked(run, &err) == STATUS_OK) {
+        recorder_send_locked(run);
         struct slot *slot = oldest_queued(run);
         if (slot) {
             push_locked(run, slot);
             continue;
         }
+        /* Steps at which nothing is due are reported too, so that readers see the run move. */
         if (run->unreported && host_now_ms() >= report_ms && !run->link->outbox) {
             keeper_report_locked(run, NULL, &err);
-            report_ms = host_now_ms() + REPORT_MS;
+            report_ms = host_now_ms() + KEEPER_TICK_MS;
         }
-        link_sleep_locked(run->link, REPORT_MS);
+        link_sleep_locked(run->link, KEEPER_TICK_MS);
     }
     pthread_mutex_unlock(&run->link->lock);
     return NULL;

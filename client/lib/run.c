@@ -68,6 +68,9 @@ static enum status read_options(struct polyak_run *run, const struct polyak_run_
                          options.slots);
     run->slot_count = options.slots ? options.slots : DEFAULT_SLOTS;
     run->skips = options.skip_when_busy;
+    if (options.log_every > MAX_STEP)
+        return error_set(err, STATUS_INVALID, "log_every must be from 1 to 2^53");
+    run->recorder.log_every = options.log_every ? options.log_every : 1;
     TRY(read_averages(run, &options, err));
     return read_tensors(run, &options, err);
 }
@@ -185,6 +188,7 @@ void polyak_run_free(struct polyak_run *run)
         link_disconnect(run->link);
     for (size_t i = 0; i < run->slot_count; i++)
         call_fini(run->link, &run->slots[i].call);
+    recorder_fini(run);
     mapping_fini(&run->slot_memory);
     pieces_fini(&run->pieces);
     layout_fini(&run->layout);
@@ -221,6 +225,7 @@ enum status run_sync(struct polyak_run *run, struct ledger *ledger, struct patie
                      struct error *err)
 {
     TRY(run_drain(run, patience, err));
+    TRY(recorder_drain(run, patience, err));
     struct call call = {0};
     pthread_mutex_lock(&run->link->lock);
     enum status status = keeper_report_locked(run, &call, err);
@@ -250,6 +255,8 @@ static enum status close_run(struct polyak_run *run, struct error *err)
 {
     struct patience patience;
     TRY(flush(run, &patience, err));
+    run_end_meters(run);
+    TRY(recorder_drain(run, &patience, err));
     keeper_stop(run);
     Polyak__Close close = POLYAK__CLOSE__INIT;
     close.linger_ms = (uint32_t)(patience.timeout_ms < MAX_WAIT_MS ? patience.timeout_ms : MAX_WAIT_MS);

@@ -6,7 +6,12 @@
 #pragma once
 
 #include "client/lib/client.h"
+#include "client/lib/recorder.h"
+#include "client/lib/transfer.h"
 #include "proto/pieces.h"
+
+/* How often the keeper looks for meter records and steps that the daemon has not heard of. */
+#define KEEPER_TICK_MS 100
 
 enum slot_stage {
     SLOT_FREE,
@@ -58,6 +63,7 @@ struct polyak_run {
     uint64_t sequence;
     int64_t folded_step;
     uint64_t lost;
+    struct recorder recorder;
     struct error failure; /* once set, the run takes nothing more */
 };
 
@@ -87,11 +93,21 @@ void keeper_queue_locked(struct slot *slot);
 enum status keeper_report_locked(struct polyak_run *run, struct call *call, struct error *err);
 
 /* run_restart.c */
-/* Begins a timeline with `ledger`, after overwriting the parts that have an upload. The run must be drained.
- */
-struct upload;
-enum status run_restart(struct polyak_run *run, const struct ledger *ledger, struct upload *uploads,
-                        size_t count, struct patience *patience, struct error *err);
+struct restart {
+    const struct ledger *ledger;
+    struct upload *uploads; /* the parts to overwrite first */
+    size_t upload_count;
+    json_t *meters; /* saved ones to rewind to, or NULL to keep the present ones */
+    bool strict;
+};
+
+/* Begins a timeline. The run must be drained. */
+enum status run_restart(struct polyak_run *run, const struct restart *restart, struct patience *patience,
+                        struct error *err);
+
+/* run_meters.c */
+/* Closes every level, for the run's own close. */
+void run_end_meters(struct polyak_run *run);
 
 /* run_load.c */
 /* A public call of its own. */

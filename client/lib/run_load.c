@@ -41,8 +41,11 @@ static enum status load_finish(struct load *load, enum status status, struct err
         if (load->sources[i].entries)
             uploads[count++] = (struct upload){
                 false, 0, i, load->sources[i].placement.bytes, source_read, &load->sources[i]};
+    json_t *meters = json_object_get(load->body, "meters");
+    struct restart restart = {&load->ledger, uploads, count, load->body && !meters ? json_null() : meters,
+                              load->strict};
     if (status == STATUS_OK)
-        status = run_restart(load->run, &load->ledger, uploads, count, &load->patience, err);
+        status = run_restart(load->run, &restart, &load->patience, err);
     for (size_t i = 0; i < COUNT_OF(load->sources); i++)
         source_fini(&load->sources[i]);
     for (size_t i = 0; i < MAX_AVERAGES; i++)

@@ -2,18 +2,37 @@
 #include "client/lib/run.h"
 #include "client/lib/transfer.h"
 
-static enum status overwrite(struct polyak_run *run, struct upload *uploads, size_t count,
-                             struct patience *patience, struct error *err)
+#include <stdlib.h>
+#include <string.h>
+
+static enum status begin_load(struct polyak_run *run, const struct restart *restart,
+                              struct patience *patience, struct error *err)
 {
     Polyak__Load load = POLYAK__LOAD__INIT;
     load.timeline = run->timeline;
-    for (size_t i = 0; i < count; i++) {
-        load.parts |= 1U << uploads[i].target;
-        uploads[i].timeline = run->timeline;
+    load.strict = restart->strict;
+    for (size_t i = 0; i < restart->upload_count; i++)
+        load.parts |= 1U << restart->uploads[i].target;
+    char *text = json_dumps(restart->meters, JSON_COMPACT | JSON_ENCODE_ANY);
+    size_t bytes = text ? strlen(text) : 0;
+    zmq_msg_t meters;
+    bool made = (text || !restart->meters) && bytes <= MAX_BULK_BYTES && wire_frame(&meters, text, bytes);
+    free(text);
+    if (!made)
+        return error_set(err, STATUS_NO_MEMORY, "there is no room for the saved meters");
+    enum status status = link_call(run->link, REQUEST(LOAD, load, &load), &meters, NULL, patience, err);
+    zmq_msg_close(&meters);
+    return status;
+}
+
+static enum status overwrite(struct polyak_run *run, const struct restart *restart, struct patience *patience,
+                             struct error *err)
+{
+    TRY(begin_load(run, restart, patience, err));
+    for (size_t i = 0; i < restart->upload_count; i++) {
+        restart->uploads[i].timeline = run->timeline;
+        TRY(transfer_upload(run->link, &restart->uploads[i], patience, err));
     }
-    TRY(link_call(run->link, REQUEST(LOAD, load, &load), NULL, NULL, patience, err));
-    for (size_t i = 0; i < count; i++)
-        TRY(transfer_upload(run->link, &uploads[i], patience, err));
     return STATUS_OK;
 }
 
@@ -31,11 +50,12 @@ static enum status switch_timeline(struct polyak_run *run, const struct ledger *
     return run_read_timeline(run, call, &echoed, err);
 }
 
-enum status run_restart(struct polyak_run *run, const struct ledger *ledger, struct upload *uploads,
-                        size_t count, struct patience *patience, struct error *err)
+enum status run_restart(struct polyak_run *run, const struct restart *restart, struct patience *patience,
+                        struct error *err)
 {
-    if (count > 0)
-        TRY(overwrite(run, uploads, count, patience, err));
+    const struct ledger *ledger = restart->ledger;
+    if (restart->upload_count > 0 || restart->meters)
+        TRY(overwrite(run, restart, patience, err));
     struct call call = {0};
     enum status status = switch_timeline(run, ledger, &call, patience, err);
     pthread_mutex_lock(&run->link->lock);
@@ -61,7 +81,7 @@ static enum status reset(struct polyak_run *run, const char *average, bool keep,
         TRY(averages_find(&run->averages, run->name, average, &index, err));
     TRY(run_sync(run, &ledger, &patience, err));
     ledger_reset(&ledger, &run->averages, average ? 1U << index : averages_mask(&run->averages), keep);
-    return run_restart(run, &ledger, NULL, 0, &patience, err);
+    return run_restart(run, &(struct restart){.ledger = &ledger}, &patience, err);
 }
 
 enum polyak_status polyak_run_reset(struct polyak_run *run, const char *average, bool keep)

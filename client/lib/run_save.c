@@ -33,14 +33,27 @@ enum polyak_status polyak_run_state(struct polyak_run *run, const char *average,
                                           : status);
 }
 
+/* The clocks and the meters, with all that was offered and logged in them. */
+static enum status describe(struct polyak_run *run, struct ledger *ledger, json_t **body,
+                            struct patience *patience, struct error *err)
+{
+    json_t *meters;
+    TRY(run_sync(run, ledger, patience, err));
+    TRY(daemon_meters(run->client->daemons[0], run->name, true, &meters, patience, err));
+    *body = saved_from_ledger(ledger, &run->averages);
+    jsonx_put(body, "meters", meters);
+    return STATUS_OK;
+}
+
 static enum status clocks_text(struct polyak_run *run, char **text, struct error *err)
 {
     struct patience patience;
     struct ledger ledger;
     *text = NULL;
     TRY(run_enter(run, &patience, err));
-    TRY(run_sync(run, &ledger, &patience, err));
-    return saved_seal(saved_from_ledger(&ledger, &run->averages), text, err);
+    json_t *body;
+    TRY(describe(run, &ledger, &body, &patience, err));
+    return saved_seal(body, text, err);
 }
 
 enum polyak_status polyak_run_clocks(struct polyak_run *run, char **clocks)
@@ -80,7 +93,8 @@ static enum status write_save(struct polyak_run *run, const char *folder, json_t
     for (size_t i = 0; i < run->averages.count; i++)
         if (ledger.clocks[i].fill != FILL_EMPTY)
             TRY(save_average(run, i, folder, files, patience, err));
-    json_t *body = saved_from_ledger(&ledger, &run->averages);
+    json_t *body;
+    TRY(describe(run, &ledger, &body, patience, err));
     jsonx_put(&body, "files", json_incref(*files));
     return saved_write_manifest(folder, body, err);
 }

@@ -2,6 +2,7 @@
 #include "client/lib/run.h"
 #include "client/lib/spread.h"
 #include "proto/finite.h"
+#include "proto/host.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -207,7 +208,10 @@ static enum status update(struct polyak_run *run, int64_t step, const void *cons
 
 enum polyak_status polyak_run_update(struct polyak_run *run, int64_t step, const void *const *addresses)
 {
-    return api_result(update(run, step, addresses, api_error()));
+    uint64_t started_us = host_now_us();
+    enum status status = update(run, step, addresses, api_error());
+    polyak_run_add_stall(run, host_now_us() - started_us);
+    return api_result(status);
 }
 
 enum polyak_status polyak_run_is_due(struct polyak_run *run, int64_t step, bool *due)

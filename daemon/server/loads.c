@@ -11,6 +11,8 @@ enum status handle_load(const struct request *request, struct error *err)
     struct run *run = request->run;
     TRY(run_check_timeline(run, load->timeline, err));
     TRY(run_check_idle(run, err));
+    TRY(metering_prepare_load(run, zmq_msg_data(request->bulk), zmq_msg_size(request->bulk), load->strict,
+                              err));
     TRY(state_begin_load(&run->state, load->parts, err));
     memset(run->loads, 0, sizeof run->loads);
     return request_done(request);
@@ -54,7 +56,11 @@ enum status handle_restart(const struct request *request, struct error *err)
     TRY(run_check_idle(run, err));
     TRY(wire_to_ledger(&ledger, restart->ledger, &run->averages, err));
     TRY(written_parts(run, &written, err));
+    /* A reset after an interrupted load must not bring in that load's meters. */
+    if (written != run->state.book.loading)
+        metering_cancel_load(&run->metering);
     TRY(state_restart(&run->state, &ledger, written, err));
+    metering_begin_timeline(run);
     run->yield_until_ms = 0;
     run_send_timeline(run, request->message->id);
     run_advance(run);

@@ -1,11 +1,12 @@
 /* Requests about runs as wholes: Status and Remove. docs/cli.md describes the JSON. */
+#include "daemon/server/overview.h"
+
 #include "daemon/server/request.h"
-#include "daemon/server/run.h"
 #include "daemon/system/log.h"
 #include "proto/jsonx.h"
 #include "proto/text.h"
 
-#include <stdlib.h>
+#include <math.h>
 #include <unistd.h>
 
 static const char *run_condition(const struct run *run)
@@ -15,19 +16,52 @@ static const char *run_condition(const struct run *run)
     return run->closed ? "closed" : run_has_live_writer(run) ? "running" : "abandoned";
 }
 
+static json_t *describe_average(const struct run *run, size_t index)
+{
+    const struct clock *clock = &run->state.book.ledger.clocks[index];
+    const struct gauge *gauge = &run->metering.gauge;
+    bool ready = clock->fill == FILL_READY;
+    json_t *object = json_pack("{s:s, s:o, s:I}", "rule", run->averages.items[index].rule.text, "step",
+                               jsonx_step(clock->step), "folds", (json_int_t)clock->folds);
+    jsonx_put(&object, "start_share", jsonx_real(ready ? clock->start_share : NAN));
+    jsonx_put(&object, "distance", jsonx_real(ready ? gauge->distance[index] : NAN));
+    jsonx_put(&object, "movement", jsonx_real(ready ? gauge->movement[index] : NAN));
+    jsonx_put(&object, "stuck", json_boolean(ready && gauge->stuck[index]));
+    return object;
+}
+
 static json_t *describe_averages(const struct run *run)
 {
     json_t *averages = json_object();
-    for (size_t i = 0; i < run->averages.count; i++) {
-        const struct clock *clock = &run->state.book.ledger.clocks[i];
-        jsonx_put(&averages, run->averages.items[i].name,
-                  json_pack("{s:s, s:o, s:I}", "rule", run->averages.items[i].rule.text, "step",
-                            jsonx_step(clock->step), "folds", (json_int_t)clock->folds));
-    }
+    for (size_t i = 0; i < run->averages.count; i++)
+        jsonx_put(&averages, run->averages.items[i].name, describe_average(run, i));
     return averages;
 }
 
-static json_t *describe_run(const struct run *run)
+static void put_costs(json_t **object, const struct metering *metering)
+{
+    bool passed = metering->passes > 0;
+    jsonx_put(object, "stall_seconds", jsonx_real(metering->stall_seconds));
+    jsonx_put_count(object, "passes", metering->passes);
+    jsonx_put(object, "pass_seconds", jsonx_real(metering->pass_seconds));
+    jsonx_put(object, "last_pass_seconds", jsonx_real(passed ? metering->last_pass_seconds : NAN));
+    jsonx_put(object, "last_pass_bytes_per_second",
+              jsonx_real(passed ? metering->last_pass_bytes / metering->last_pass_seconds : NAN));
+    jsonx_put_count(object, "dropped_records", metering->board->dropped);
+    jsonx_put_count(object, "lost_log_bytes",
+                    appender_lost_bytes(metering->meter_log) + appender_lost_bytes(metering->score_log));
+}
+
+static uint64_t lag_steps(const struct run *run)
+{
+    int64_t folded = ledger_folded_step(&run->state.book.ledger, &run->averages);
+    int64_t from = folded == NO_STEP ? run->slots.queue[0].snapshot.step - 1 : folded;
+    return run->slots.queued > 0 && run->state.committed_step != NO_STEP
+               ? (uint64_t)(run->state.committed_step - from)
+               : 0;
+}
+
+json_t *overview_of_run(const struct run *run)
 {
     const struct ledger *ledger = &run->state.book.ledger;
     json_t *object = json_pack("{s:s, s:s}", "name", run->name, "state", run_condition(run));
@@ -35,16 +69,18 @@ static json_t *describe_run(const struct run *run)
     jsonx_put(&object, "offered_step", jsonx_step(ledger->schedule.step));
     jsonx_put_count(&object, "timeline", run->state.book.timeline);
     jsonx_put_count(&object, "pending", run->slots.queued);
+    jsonx_put_count(&object, "lag_steps", lag_steps(run));
     jsonx_put_count(&object, "skipped", ledger->schedule.skipped);
     jsonx_put_count(&object, "rejected", ledger->schedule.rejected + run->refused);
     jsonx_put_count(&object, "tensors", run->layout.tensor_count);
     jsonx_put_count(&object, "snapshot_bytes", run->state.slot.bytes);
     jsonx_put_count(&object, "memory_bytes", run->charge.bytes + run->slots.charge.bytes);
+    put_costs(&object, &run->metering);
     jsonx_put(&object, "averages", describe_averages(run));
     return object;
 }
 
-static json_t *describe_daemon(const struct server *server)
+json_t *overview_of_daemon(const struct server *server)
 {
     json_t *listen = json_array();
     for (size_t i = 0; i < server->listener_count; i++)
@@ -52,6 +88,8 @@ static json_t *describe_daemon(const struct server *server)
     json_t *object =
         json_pack("{s:s, s:i, s:b, s:o, s:s}", "version", POLYAK_VERSION_TEXT, "pid", (int)getpid(),
                   "private", server->options->is_private, "listen", listen, "kernels", server->kernels->name);
+    jsonx_put(&object, "metrics", server->http.daemon ? jsonx_text(server->http.url) : json_null());
+    jsonx_put(&object, "state_dir", server->store.path ? jsonx_text(server->store.path) : json_null());
     jsonx_put_count(&object, "threads", server->pool.thread_count);
     jsonx_put_count(&object, "clients", server->session_count);
     jsonx_put_count(&object, "memory_bytes", server->budget.used_bytes);
@@ -69,9 +107,9 @@ enum status handle_status(const struct request *request, struct error *err)
     json_t *runs = json_array();
     for (size_t i = 0; i < server->run_count; i++)
         if (!only || only == server->runs[i])
-            jsonx_append(&runs, describe_run(server->runs[i]));
-    return request_send_json(request,
-                             json_pack("{s:o, s:o}", "daemon", describe_daemon(server), "runs", runs), err);
+            jsonx_append(&runs, overview_of_run(server->runs[i]));
+    return request_send_json(
+        request, json_pack("{s:o, s:o}", "daemon", overview_of_daemon(server), "runs", runs), err);
 }
 
 enum status handle_remove(const struct request *request, struct error *err)

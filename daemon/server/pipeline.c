@@ -58,6 +58,7 @@ static void pass_done(void *context)
     if (!job_is_back(run))
         return;
     pass_finish(&run->state);
+    metering_end_pass(run);
     struct slots *slots = &run->slots;
     size_t count = run->state.pass.count;
     for (size_t i = 0; run->writer && i < count; i++)
@@ -77,6 +78,7 @@ static void start_pass(struct run *run)
             break;
     }
     pass_begin(&run->state);
+    metering_begin_pass(run);
     run->froze_last = false;
     submit(run, pass_work, run->state.lanes.count, pass_done);
 }

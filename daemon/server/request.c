@@ -25,10 +25,14 @@ enum status request_done(const struct request *request)
 enum status request_send_json(const struct request *request, json_t *json, struct error *err)
 {
     char *text = json_dumps(json, JSON_COMPACT);
+    size_t bytes = text ? strlen(text) : 0;
     zmq_msg_t bulk;
-    bool made = text && wire_frame(&bulk, text, strlen(text));
+    bool made = text && bytes <= MAX_BULK_BYTES && wire_frame(&bulk, text, bytes);
     json_decref(json);
     free(text);
+    if (bytes > MAX_BULK_BYTES)
+        return error_set(err, STATUS_LIMIT, "the answer takes %s; the limit is %s", size_text(bytes).chars,
+                         size_text(MAX_BULK_BYTES).chars);
     if (!made)
         return error_no_memory(err);
     Polyak__Reply reply = reply_for(NULL);
@@ -85,6 +89,11 @@ static const struct route {
     [POLYAK__REQUEST__BODY_PULL] = {handle_pull},
     [POLYAK__REQUEST__BODY_RELEASE] = {handle_release},
     [POLYAK__REQUEST__BODY_UNWATCH] = {handle_unwatch},
+    [POLYAK__REQUEST__BODY_DEFINE] = {handle_define, true},
+    [POLYAK__REQUEST__BODY_RECORD] = {handle_record, true},
+    [POLYAK__REQUEST__BODY_PARAMETERS] = {handle_parameters, true},
+    [POLYAK__REQUEST__BODY_SCORE] = {handle_score},
+    [POLYAK__REQUEST__BODY_METERS] = {handle_meters},
 };
 
 static enum status find_session(struct request *request, const struct peer *peer, struct error *err)

@@ -26,7 +26,7 @@ static enum status reserve(struct run *run, uint32_t slot_count, struct error *e
     TRY(wire_pack_table(&run->table, &run->layout, err));
     TRY(segment_init(&run->state_segment, "polyak-state", run->state.bytes, false, err));
     state_format(&run->state, run->state_segment.memory);
-    return STATUS_OK;
+    return metering_init(run, err);
 }
 
 enum status run_new(struct server *server, const char *name, struct layout *layout,
@@ -76,6 +76,7 @@ void run_remove(struct run *run)
     run_drop_slots(run);
     segment_fini(&run->state_segment, &server->pool);
     charge_fini(&run->charge);
+    metering_fini(&run->metering);
     zmq_msg_close(&run->table);
     layout_fini(&run->layout);
     free(run);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "daemon/average/pass.h"
+#include "daemon/server/metering.h"
 #include "daemon/server/session.h"
 #include "daemon/server/versions.h"
 
@@ -49,6 +50,7 @@ struct run {
     struct slots slots;
     struct version versions[VERSION_COUNT];
     struct inflow loads[PART_ONCE + 1];
+    struct metering metering;
     uint64_t refused; /* snapshots that arrived with NaN or Inf */
 
     struct session *writer;

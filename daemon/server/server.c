@@ -11,6 +11,7 @@
 static void on_tick(uv_timer_t *timer)
 {
     struct server *server = timer->data;
+    http_tick(&server->http);
     handoffs_expire(server);
     sessions_expire(server);
     reads_answer(server);
@@ -48,6 +49,9 @@ enum status server_init(struct server *server, uv_loop_t *loop, const struct opt
     server->tick.data = server;
     uv_timer_start(&server->tick, on_tick, TICK_MS, TICK_MS);
     TRY(pool_init(&server->pool, loop, options->thread_count, err));
+    TRY(store_init(&server->store, options->state_dir, err));
+    if (options->metrics)
+        TRY(http_init(&server->http, server, options->metrics, err));
     TRY(transport_init(&server->transport, server, err));
     return listen_everywhere(server, err);
 }
@@ -61,6 +65,7 @@ void server_stop(struct server *server)
         run_remove(server->runs[0]);
     while (server->handoffs)
         handoff_free(server->handoffs);
+    http_fini(&server->http);
     transport_fini(&server->transport);
     for (size_t i = 0; i < server->listener_count; i++)
         listener_fini(&server->listeners[i]);
@@ -69,5 +74,6 @@ void server_stop(struct server *server)
 void server_fini(struct server *server)
 {
     pool_fini(&server->pool);
+    store_fini(&server->store);
     REQUIRE(server->budget.used_bytes == 0);
 }

@@ -6,8 +6,10 @@
 
 #include "daemon/kernels/kernels.h"
 #include "daemon/options.h"
+#include "daemon/server/http.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/transport.h"
+#include "daemon/store/store.h"
 #include "daemon/system/budget.h"
 #include "daemon/system/pool.h"
 
@@ -19,7 +21,9 @@ struct server {
     uv_timer_t tick;
     struct pool pool;
     struct budget budget;
+    struct store store;
     struct transport transport;
+    struct http http;
     struct listener listeners[MAX_ENDPOINTS + 1];
     size_t listener_count;
     struct handoff *handoffs;

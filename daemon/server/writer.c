@@ -105,6 +105,9 @@ void writer_attached(struct run *run, bool populated)
     }
     run->attaching.active = false;
     state_inherit(&run->state);
+    board_inherit(run->metering.board);
+    metering_cancel_load(&run->metering);
+    metering_begin_timeline(run);
     run_send_timeline(run, run->attaching.request);
     log_info("run '%s' attached: %zu tensors, %zu averages, %s", run->name, run->layout.tensor_count,
              run->averages.count, size_text(run->charge.bytes + run->slots.charge.bytes).chars);

@@ -87,9 +87,12 @@ class Daemon:
         self.process.kill()
         self.process.wait()
 
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def stop(self):
         """Ends it in order, and checks that it did not crash meanwhile."""
         if self.process.returncode is None:
             self.process.terminate()
-            self.process.send_signal(signal.SIGCONT)
+            self.resume()
             assert self.process.wait(30) == 0, self.log

@@ -3,6 +3,7 @@
 A trainer calls `attach`, and an evaluator `connect`.
 """
 
+from ._accuracy import accuracy
 from ._client import Sidecar
 from ._connection import Connection, connect
 from ._errors import (
@@ -20,6 +21,7 @@ from ._errors import (
     StepError,
     TimeoutError,
 )
+from ._meters import Meter
 from ._native import release as _release
 from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PowerEMA, Rule
 from ._run import Run, attach
@@ -40,6 +42,7 @@ __all__ = [
     "InvalidError",
     "Latest",
     "LimitError",
+    "Meter",
     "MismatchError",
     "NoValueError",
     "NonFiniteError",
@@ -53,6 +56,7 @@ __all__ = [
     "StepError",
     "TimeoutError",
     "Version",
+    "accuracy",
     "attach",
     "connect",
 ]

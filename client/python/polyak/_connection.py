@@ -1,11 +1,13 @@
 """The evaluator's side."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from ctypes import c_char_p, c_double
 from typing import Any
 
-from . import _arrays, _native, _versions
+from . import _arrays, _meters, _native, _versions
 from ._client import Client
+from ._errors import InvalidError
 from ._native import lib
 from ._versions import Version
 
@@ -27,6 +29,8 @@ class Connection:
     def __init__(self, endpoint: str | None, timeout: float) -> None:
         self._client = Client(endpoint, timeout)
         self._timeout = timeout
+        # By run, average and step: the timeline of the last few versions, which their scores belong to.
+        self._timelines: dict[tuple[bytes, bytes, int], int] = {}
         weakref.finalize(self, self._client.close_later).atexit = False
 
     def __enter__(self) -> "Connection":
@@ -42,6 +46,37 @@ class Connection:
         """What `polyak status --json` prints."""
         return self._client.call(lambda: _native.call_for_json(lib.polyak_status, self._client.handle, None))
 
+    def meters(self, run: str) -> dict[str, dict[str, Any]]:
+        """As `Run.meters`."""
+        name = _native.text(run, "a run's name")
+        return _meters.by_name(
+            self._client.call(lambda: _native.call_for_json(lib.polyak_meters, self._client.handle, name))
+        )
+
+    def log(self, run: str, values: Mapping[str, Any], *, step: int, average: str) -> None:
+        """Posts scores for the version of `average` at `step`. Each becomes a point in the series
+        AVERAGE/NAME."""
+        if not isinstance(values, Mapping):
+            raise InvalidError(f"log takes a dict of names to values, not {values!r:.80}")
+        key = (*_names(run, average), _native.step(step))
+        scores = _native.Scores(
+            run=key[0],
+            average=key[1],
+            step=key[2],
+            timeline=self._timelines.get(key, 0),
+            names=_native.array(c_char_p, [_native.text(name, "a score's name") for name in values]),
+            values=_native.array(c_double, [_meters.scalar(name, value) for name, value in values.items()]),
+            count=len(values),
+        )
+        self._client.call(lambda: lib.polyak_post_scores(self._client.handle, scores))
+
+    def _remember(self, names: tuple[bytes, bytes], version: Version) -> Version:
+        self._timelines.pop((*names, version.step), None)
+        self._timelines[(*names, version.step)] = version.timeline
+        if len(self._timelines) > 1024:
+            del self._timelines[next(iter(self._timelines))]
+        return version
+
     def _fetch(self, run: str, average: str, options: _native.FetchOptions, as_torch: bool) -> Version:
         def work() -> Version:
             with _versions.opened(
@@ -49,7 +84,7 @@ class Connection:
             ) as handle:
                 return _versions.read(handle, as_torch)
 
-        return self._client.call(work)
+        return self._remember(_names(run, average), self._client.call(work))
 
     def fetch(
         self,
@@ -100,7 +135,7 @@ class Connection:
 
             def next_version() -> Version | None:
                 with _versions.opened(lib.polyak_watch_next, watch) as handle:
-                    return _versions.read(handle, as_torch) if handle else None
+                    return self._remember(names, _versions.read(handle, as_torch)) if handle else None
 
             yield from iter(lambda: client.call(next_version), None)
         finally:

@@ -6,7 +6,7 @@ import math
 import operator
 import os
 from collections.abc import Callable, Sequence
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from ._errors import BY_STATUS, Error, InvalidError, StepError
 
 NEXT_STEP, SEED = -1, -2
 ROLES = ("average", "copy", "once")
-END = 17
+NO_MEMORY, END = 8, 17
 
 
 class Sized(ctypes.Structure):
@@ -59,6 +59,7 @@ class RunOptions(Sized):
         shorthand=c_char_p,
         slots=c_uint32,
         skip_when_busy=c_bool,
+        log_every=c_uint64,
     )
 
 
@@ -79,11 +80,30 @@ class FetchOptions(Sized):
     )
 
 
+class Meter(Sized):
+    _fields_ = _fields(
+        **dict.fromkeys(("name", "preset", "iteration", "epoch", "run", "unit", "format", "mode"), c_char_p),
+        verbosity=c_uint32,
+    )
+
+
+class Scores(Sized):
+    _fields_ = _fields(
+        run=c_char_p,
+        average=c_char_p,
+        step=c_int64,
+        timeline=c_uint64,
+        names=POINTER(c_char_p),
+        values=POINTER(c_double),
+        count=c_size_t,
+    )
+
+
 FOLDER = Path(__file__).parent
 lib = ctypes.CDLL(str(FOLDER / "libpolyak.so"))
 
 
-def _raise_on_failure(status: Any, *_: Any) -> Any:
+def raise_on_failure(status: Any, *_: Any) -> Any:
     if status in (0, END):
         return status
     kind = BY_STATUS.get(lib.polyak_status_name(status).decode(), Error)
@@ -118,6 +138,21 @@ def _declare() -> None:
         "run_state": [status, handle, text, out],
         "run_load_state": [status, handle, text, POINTER(Values), c_size_t, c_bool],
         "run_adopt": [status, handle, POINTER(Values), POINTER(text), c_size_t, c_int64],
+        "run_meter": [status, handle, POINTER(Meter)],
+        "run_training_meters": [status, handle],
+        "run_validation_meters": [status, handle, c_uint32],
+        "run_log_parameters": [status, handle, text],
+        # A full queue is no reason to stop training, so their callers look at these statuses.
+        "run_log": [c_int, handle, c_void_p, c_size_t],
+        "run_end_iteration": [c_int, handle, text],
+        "run_end_epoch": [c_int, handle],
+        "run_end_calibration": [c_int, handle],
+        "run_reset_meter": [c_int, handle, text],
+        "run_add_stall": [None, handle, c_uint64],
+        "run_report": [None, handle, c_int],
+        "run_take_reports": [c_void_p, handle],
+        "meters": [status, handle, text, out],
+        "post_scores": [status, handle, POINTER(Scores)],
         "snapshot_begin": [status, handle, c_int64, out, out],
         "snapshot_offset": [c_uint64, handle, c_size_t],
         "snapshot_fill": [None, handle, POINTER(c_void_p)],
@@ -143,7 +178,7 @@ def _declare() -> None:
         function.argtypes = arguments
         function.restype = c_int if result is status else result
         if result is status:
-            function.errcheck = _raise_on_failure
+            function.errcheck = raise_on_failure
 
 
 _declare()

@@ -4,6 +4,7 @@ That is safe if the optimizer is the only writer and waits for the copy first. H
 `.data` writes leave no trace, so it is not assumed: copies block until one full step has shown it by value.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ class Overlap:
         self._probing = bool(given)
         self._probe: tuple[list[Array], object] | None = None
         self.on = False
+        #: Gets the seconds that each fence held the trainer up.
+        self.on_stall: Callable[[float], None] = lambda _: None
         self.reason = (
             "waiting for one full step to show that it is safe" if given else "attach was given no optimizer"
         )
@@ -115,8 +118,10 @@ class Overlap:
         self._end_probe("the weights changed, but the optimizer's step hook did not fire")
 
     def _fence(self) -> None:
+        started = time.perf_counter()
         for copy in self.copies:
             copy.fence()
+        self.on_stall(time.perf_counter() - started)
         self.copies = ()
         if self._end_probe(
             "something other than the optimizer writes to the weights between update and the next step"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_char_p
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from . import _native, _states, _versions
 from ._client import Client, Sidecar
 from ._errors import Error, InvalidError, NoValueError, warn
+from ._meters import Recorder
 from ._model import Model, Policy
 from ._native import lib
 from ._overlap import Overlap
 from ._rules import Rule, rule_text
+from ._run_meters import RunMeters
 from ._swap import Swap
 from ._versions import Version
 from ._writer import Writer
@@ -34,13 +37,15 @@ def _end(writer: Writer) -> None:
     writer.client.close_later()
 
 
-class Run:
-    """One training job's averages. Made by `attach`. Every read flushes first."""
+class Run(RunMeters):
+    """One training job's averages and meters. Made by `attach`. Every read flushes first."""
 
     def __init__(self, writer: Writer, name: str) -> None:
         self._writer, self._client, self._model = writer, writer.client, writer.model
         self._name = name
         self._swap = Swap(writer.model)
+        self._recorder = writer.recorder = Recorder(writer.handle)
+        writer.overlap.on_stall = self._recorder.add_stall
         self._warned_empty: set[str] = set()
         weakref.finalize(self, _end, writer).atexit = False
 
@@ -70,14 +75,19 @@ class Run:
     def _call(self, work: Callable[[Any], T]) -> T:
         """Runs `work` with the C handle, on the client's thread."""
         self._writer.wait()
-        return self._client.call(lambda: work(self._writer.handle))
+        self._recorder.settle()
+        result = self._client.call(lambda: work(self._writer.handle))
+        self._recorder.print_reports()
+        return result
 
     # Offering weights
 
     def update(self, step: int | None = None) -> None:
         """Offers the weights after optimizer step `step`; by default the previous one plus 1."""
         self._swap.check_not_applied("update")
+        started = time.perf_counter()
         self._writer.update(_native.NEXT_STEP if step is None else _native.step(step))
+        self._recorder.add_stall(time.perf_counter() - started)
 
     def wait(self) -> None:
         """Returns when the last update's copy is done, so that the weights may be written by any means."""
@@ -201,7 +211,7 @@ class Run:
         return list(self.status()["averages"])
 
     def state_dict(self) -> dict[str, Any]:
-        """All averages and clocks, for the trainer's checkpoint."""
+        """All averages, clocks and meters, for the trainer's checkpoint."""
         names = self._average_names()
 
         def work(run: Any) -> dict[str, Any]:
@@ -295,6 +305,7 @@ def attach(
     roles: Mapping[str, Literal["average", "copy", "skip"]] | None = None,
     slots: int = 2,
     on_busy: Literal["block", "skip"] = "block",
+    log_every: int = 1,
     timeout: float = 60,
 ) -> Run:
     """Starts averaging a model.
@@ -309,12 +320,14 @@ def attach(
     roles: glob patterns of names to roles. The first match wins, also over `buffers` and `frozen`.
     slots: snapshots that may be in flight.
     on_busy: with no free slot or no daemon, "block", or "skip" the snapshot and count it.
+    log_every: iterations in one window of a meter.
     timeout: seconds without progress before a wait raises.
     """
     described = Model(
         model, Policy(buffers, frozen, {} if roles is None else roles, isinstance(averages, str))
     )
     options = _run_options(described, averages, name, slots, on_busy)
+    options.log_every = _native.whole(log_every, "log_every", 1, 2**53)
     overlap = Overlap(optimizer)
     if endpoint is None:
         endpoint = os.environ.get("POLYAK_ENDPOINT") or Sidecar()

@@ -17,6 +17,7 @@ from ._client import Client, Job
 from ._copies import Copy, DeviceCopy, HostCopy, Slot
 from ._devices import Devices, streamed_device
 from ._errors import Error, MismatchError, NonFiniteError, TimeoutError, warn
+from ._meters import Recorder
 from ._model import Model
 from ._native import lib
 from ._overlap import Overlap
@@ -29,6 +30,7 @@ class Writer:
         self.client, self.model, self.overlap = client, model, overlap
         self.handle = c_void_p()
         self.devices = Devices()
+        self.recorder: Recorder | None = None
         self._sent = model.indices("average", "copy")
         self._once = model.indices("once")
         self._once_digests: list[int] = []
@@ -164,6 +166,8 @@ class Writer:
 
     def _close(self) -> None:
         try:
+            if self.recorder:
+                self.recorder.settle()
             # After a crash the run is not finished: a restarted trainer may go on, and watchers wait for it.
             crashed = getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
             (lib.polyak_run_flush if crashed else lib.polyak_run_close)(self.handle)
@@ -180,6 +184,8 @@ class Writer:
         return type(error)(f"steps {first.value} to {last.value} of run {name!r} may be lost: {error}")
 
     def _free(self) -> None:
+        if self.recorder:
+            self.recorder.stop()
         self._slots.clear()
         self.devices.unpin()
         lib.polyak_run_free(self.handle)

@@ -1,0 +1,252 @@
+"""Handing numbers to a run's meters without waiting, for the daemon or for a GPU."""
+
+import collections
+import ctypes
+import itertools
+import json
+import math
+import numbers
+import struct
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from ctypes import c_void_p
+from dataclasses import dataclass
+from typing import Any, Literal, TextIO
+
+import numpy as np
+
+from . import _arrays, _native
+from ._devices import streamed_device
+from ._errors import InvalidError, warn
+from ._native import lib
+
+Mode = Literal["train", "val", "calib"]
+#: Operations that may wait behind a value that is still on a GPU. No GPU runs this far behind its host.
+_MAX_DEFERRED = 4096
+_PRINT_SECONDS = 0.1
+_RECORD = struct.Struct("Pdd")  # struct polyak_record
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meter:
+    """A meter's settings.
+
+    iteration, epoch, run: "mean", "min", "max", "last", "sum", "std", or a quantile such as "p99".
+    format: how values are shown, such as ".3f".
+    verbosity: the lowest at which the console shows it.
+    mode: by default "val" or "calib" if the name begins so, else "train".
+    """
+
+    iteration: str = "mean"
+    epoch: str = "mean"
+    run: str = "mean"
+    unit: str | None = None
+    format: str | None = None
+    verbosity: int = 0
+    mode: Mode | None = None
+
+
+def describe(name: str, meter: object) -> _native.Meter:
+    described = _native.Meter(name=_native.text(name, "a meter's name"))
+    if not isinstance(meter, Meter):
+        described.preset = _native.text(meter, "a preset")
+        return described
+    for key in ("iteration", "epoch", "run", "unit", "format", "mode"):
+        if getattr(meter, key) is not None:
+            setattr(described, key, _native.text(getattr(meter, key), key))
+    described.verbosity = _native.whole(meter.verbosity, "verbosity", 0, 2**31)
+    return described
+
+
+def by_name(board: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The meters and the series of scores, from libpolyak's JSON."""
+    keys = ("iteration", "epoch", "run", "last", "count", "nonfinite")
+    meters = {name: {key: meter[key] for key in keys} for name, meter in board["meters"].items()}
+    for name, series in board["scores"].items():
+        meters.setdefault(name, {**series, "points": [tuple(point) for point in series["points"]]})
+    return meters
+
+
+def _jsonable(value: Any, depth: int = 0) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if _arrays.is_array(value) or isinstance(value, np.generic):
+        return _jsonable(value.tolist(), depth + 1) if depth < 20 else str(value)
+    if isinstance(value, numbers.Real) and (
+        abs(value) < 2**63 if isinstance(value, int) else math.isfinite(value)
+    ):
+        return value if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping) and depth < 20:
+        return {_jsonable(str(key)): _jsonable(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth < 20:
+        return [_jsonable(item, depth + 1) for item in value]
+    return str(value).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def parameters_text(parameters: object) -> bytes:
+    """What JSON cannot hold becomes text. An argparse.Namespace or a dataclass counts as its fields."""
+    fields = parameters if isinstance(parameters, Mapping) else getattr(parameters, "__dict__", None)
+    if fields is None:
+        raise InvalidError(f"hyperparameters must be a dict or a namespace, not {type(parameters).__name__}")
+    return json.dumps(_jsonable(fields)).encode()
+
+
+def _capture(name: str, value: Any, events: list[Any]) -> Any:
+    """The value as it is now: a float, or a flat list. One on a GPU is a host tensor, valid after
+    `events`."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return float(value)
+    if isinstance(value, list):
+        return [_capture(name, item, events) for item in value]
+    if not _arrays.is_array(value) or (
+        np.iscomplexobj(value) if isinstance(value, np.ndarray) else value.is_complex()
+    ):
+        raise InvalidError(
+            f"meter {name!r} takes a real number, a (value, n) tuple or a list, not {value!r:.80}"
+        )
+    if isinstance(value, np.ndarray):
+        flat = value.ravel()
+        return flat.astype(float) if value.dtype.kind in "biuf" else _capture(name, flat.tolist(), events)
+    if streamed_device(value) is None:
+        return value.item() if value.numel() == 1 else value.detach().cpu().clone()
+    api = sys.modules["torch"].get_device_module(value.device)
+    host = value.detach().to("cpu", non_blocking=True, copy=True)
+    events.append(api.Event())
+    events[-1].record(api.current_stream(value.device))
+    return host
+
+
+def _flatten(captured: Any) -> list[float]:
+    if isinstance(captured, list):
+        return [number for item in captured for number in _flatten(item)]
+    return [captured] if isinstance(captured, int | float) else list(captured.flatten().tolist())
+
+
+def scalar(name: str, value: object) -> float:
+    """One number, at once."""
+    events: list[Any] = []
+    captured = _capture(name, value, events)
+    for event in events:
+        event.synchronize()
+    return _single(name, captured)
+
+
+def _single(name: str, captured: Any) -> float:
+    values = _flatten(captured)
+    if len(values) != 1:
+        raise InvalidError(f"{name!r} needs one number here, not {len(values)}")
+    return values[0]
+
+
+def _pack(name: int, values: list[float], n: float) -> bytes:
+    return b"".join(map(_RECORD.pack, itertools.repeat(name), values, itertools.repeat(n)))
+
+
+class Recorder:
+    """Calls libpolyak on the trainer's own thread: these calls only append to a queue."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self._handle: c_void_p | None = handle
+        self._lock = threading.RLock()
+        # In order: each operation, and the GPU events that its values wait for.
+        self._deferred: collections.deque[tuple[list[Any], Callable[[], int]]] = collections.deque()
+        self._warned_full = False
+        self._console: TextIO | None = None
+        self._printer: threading.Thread | None = None
+        self._stopped = threading.Event()
+
+    def _submit(self, events: list[Any], operation: Callable[[], int]) -> None:
+        with self._lock:
+            if self._handle is None:
+                raise InvalidError("this run is closed; attach again")
+            self._deferred.append((events, operation))
+            self.settle(keep=_MAX_DEFERRED)
+
+    def settle(self, keep: int = 0) -> None:
+        """Passes on what is ready, and waits for the GPU until at most `keep` operations are left."""
+        with self._lock:
+            while self._deferred and self._handle:
+                events, operation = self._deferred[0]
+                if len(self._deferred) <= keep and not all(event.query() for event in events):
+                    return
+                self._deferred.popleft()
+                for event in events:
+                    event.synchronize()
+                self._check(operation())
+
+    def _check(self, status: int) -> None:
+        if status != _native.NO_MEMORY:
+            _native.raise_on_failure(status)
+        elif not self._warned_full:
+            self._warned_full = True
+            warn(lib.polyak_error_message().decode())
+
+    def log(self, values: Mapping[str, Any], n: Any) -> None:
+        if not isinstance(values, Mapping):
+            raise InvalidError(f"log takes a dict of names to values, not {values!r:.80}")
+        events: list[Any] = []
+        shared = _capture("n", n, events)
+        entries = []
+        for name, value in values.items():
+            if isinstance(value, tuple) and len(value) != 2:
+                raise InvalidError(f"meter {name!r}: a tuple is (value, n); give samples as a list")
+            value, count = (
+                (value[0], _capture(name, value[1], events)) if isinstance(value, tuple) else (value, shared)
+            )
+            text = ctypes.create_string_buffer(_native.text(name, "a meter's name"))
+            entries.append((name, text, _capture(name, value, events), count))
+
+        def operation() -> int:
+            records = b"".join(
+                _pack(ctypes.addressof(text), _flatten(value), _single(name, count))
+                for name, text, value, count in entries
+            )
+            return int(lib.polyak_run_log(self._handle, records, len(records) // _RECORD.size))
+
+        self._submit(events, operation)
+
+    def mark(self, function: Callable[..., int], *arguments: bytes) -> None:
+        """The end of an iteration or the like, in order with the records."""
+        self._submit([], lambda: function(self._handle, *arguments))
+
+    def add_stall(self, seconds: float) -> None:
+        with self._lock:
+            if self._handle:
+                lib.polyak_run_add_stall(self._handle, round(seconds * 1e6))
+
+    def report(self, verbosity: int, file: TextIO | None) -> None:
+        with self._lock:
+            self._console = file
+            lib.polyak_run_report(self._handle, verbosity)
+            if not self._printer:
+                self._printer = threading.Thread(
+                    target=self._keep_printing, name="polyak-reports", daemon=True
+                )
+                self._printer.start()
+
+    def _keep_printing(self) -> None:
+        while not self._stopped.wait(_PRINT_SECONDS):
+            self.print_reports()
+
+    def print_reports(self) -> None:
+        with self._lock:
+            if (
+                not self._printer
+                or not self._handle
+                or not (lines := lib.polyak_run_take_reports(self._handle))
+            ):
+                return
+            text = ctypes.string_at(lines).decode(errors="replace")
+            lib.polyak_text_free(lines)
+            try:
+                print(text, end="", file=self._console or sys.stdout, flush=True)
+            except (OSError, ValueError):  # a console that is gone must not end the training
+                lib.polyak_run_report(self._handle, -1)
+
+    def stop(self) -> None:
+        """Before the handle is freed."""
+        with self._lock:
+            self.print_reports()
+            self._handle = None
+            self._stopped.set()

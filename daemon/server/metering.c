@@ -1,0 +1,98 @@
+#include "daemon/server/metering.h"
+
+#include "daemon/server/run.h"
+#include "proto/host.h"
+
+enum status metering_init(struct run *run, struct error *err)
+{
+    struct metering *metering = &run->metering;
+    metering->started = host_wall_seconds();
+    gauge_init(&metering->gauge, &run->state);
+    TRY(board_from_json(NULL, &metering->board, err));
+    if (!run->server->store.path)
+        return STATUS_OK;
+    struct path folder;
+    TRY(state_dir_run_folder(&folder, run->server->store.path, run->name, err));
+    metering->meter_log = appender_new(run->server->loop, folder.chars, METER_LOG_NAME);
+    metering->score_log = appender_new(run->server->loop, folder.chars, SCORE_LOG_NAME);
+    return metering->meter_log && metering->score_log ? STATUS_OK : error_no_memory(err);
+}
+
+void metering_fini(struct metering *metering)
+{
+    board_free(metering->board);
+    board_free(metering->loaded);
+    appender_free(metering->meter_log);
+    appender_free(metering->score_log);
+}
+
+void metering_begin_pass(struct run *run)
+{
+    run->metering.pass_started_ns = uv_hrtime();
+}
+
+void metering_end_pass(struct run *run)
+{
+    struct metering *metering = &run->metering;
+    const struct state *state = &run->state;
+    metering->passes++;
+    metering->last_pass_seconds = (double)(uv_hrtime() - metering->pass_started_ns) / 1e9;
+    metering->pass_seconds += metering->last_pass_seconds;
+    /* Each snapshot is read, and each due average is read and written. */
+    uint32_t due = 0;
+    uint64_t bytes = state->pass.count * state->slot.bytes;
+    for (size_t k = 0; k < state->pass.count; k++)
+        due |= state->pass.due[k];
+    for (size_t i = 0; i < run->averages.count; i++)
+        bytes += mask_has(due, i) ? 2 * state->parts[i].bytes : 0;
+    metering->last_pass_bytes = (double)bytes;
+    gauge_read(&metering->gauge, state, run->slots.segment.memory);
+}
+
+void metering_cancel_load(struct metering *metering)
+{
+    board_free(metering->loaded);
+    metering->loaded = NULL;
+}
+
+enum status metering_prepare_load(struct run *run, const void *json, size_t bytes, bool strict,
+                                  struct error *err)
+{
+    struct board *board = NULL;
+    if (bytes > 0) {
+        json_t *saved = json_loadb(json, bytes, JSON_DECODE_ANY, NULL);
+        enum status status = saved ? board_from_json(json_is_null(saved) ? NULL : saved, &board, err)
+                                   : error_set(err, STATUS_INVALID, "the saved meters are no JSON");
+        json_decref(saved);
+        if (status == STATUS_OK)
+            status = board_carry_over(board, run->metering.board, strict, err);
+        if (status != STATUS_OK) {
+            board_free(board);
+            return status;
+        }
+    }
+    metering_cancel_load(&run->metering);
+    run->metering.loaded = board;
+    return STATUS_OK;
+}
+
+void metering_begin_timeline(struct run *run)
+{
+    struct metering *metering = &run->metering;
+    const struct book *book = &run->state.book;
+    /* After a full reset the steps may begin again, so none of the old ones can be told from a new one. */
+    int64_t fork = book->ledger.schedule.phase == PHASE_RESTARTED ? NO_STEP : book->ledger.schedule.step;
+    metering->forks[book->timeline % KEPT_FORKS] = fork;
+    if (!metering->first_timeline)
+        metering->first_timeline = book->timeline;
+    scores_cut(&metering->board->scores, fork);
+    gauge_forget(&metering->gauge);
+    if (!metering->loaded)
+        return;
+    /* A score often comes after the save of the step that it is for. */
+    scores_merge(&metering->loaded->scores, &metering->board->scores);
+    metering->loaded->scores.set_aside = metering->board->scores.set_aside;
+    board_free(metering->board);
+    metering->board = metering->loaded;
+    metering->loaded = NULL;
+}

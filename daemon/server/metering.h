@@ -1,0 +1,39 @@
+/* A run's meters as the daemon hosts them: the board, its logs, and what the daemon measures itself. */
+#pragma once
+
+#include "daemon/average/gauge.h"
+#include "daemon/meters/board.h"
+#include "daemon/store/appender.h"
+
+struct run;
+
+/* Timelines that a score may be behind. */
+#define KEPT_FORKS 32
+
+struct metering {
+    struct board *board;
+    struct board *loaded; /* takes its place when a load ends */
+    struct appender *meter_log, *score_log;
+    double started;            /* seconds since 1970 */
+    int64_t forks[KEPT_FORKS]; /* by timeline: the last step that it shares with the one before */
+    uint64_t first_timeline;   /* of those in `forks` */
+
+    struct gauge gauge;
+    double stall_seconds;
+    uint64_t passes, pass_started_ns;
+    double pass_seconds, last_pass_seconds, last_pass_bytes;
+};
+
+/* Call metering_fini() whatever the result. */
+enum status metering_init(struct run *run, struct error *err);
+void metering_fini(struct metering *metering);
+
+void metering_begin_pass(struct run *run);
+/* After pass_finish(), before the slots are given back. */
+void metering_end_pass(struct run *run);
+
+/* Checks the saved meters of a load, and holds them until metering_begin_timeline(). */
+enum status metering_prepare_load(struct run *run, const void *json, size_t bytes, bool strict,
+                                  struct error *err);
+void metering_cancel_load(struct metering *metering);
+void metering_begin_timeline(struct run *run);
