@@ -92,12 +92,17 @@ static double quarter_sine(int64_t n, int64_t steps)
     return sin(M_PI_2 * (double)(n > steps ? 2 * steps - n : n) / (double)steps);
 }
 
+/* log(1 - part/whole), precise at both ends: a large power multiplies any error in it. */
+static double log_rest(int64_t part, int64_t whole)
+{
+    return part > whole / 2 ? log((double)(whole - part) / (double)whole)
+                            : log1p(-(double)part / (double)whole);
+}
+
 /* 1 - (1 - part/whole)^power */
 static double power_rise(int64_t part, int64_t whole, double power)
 {
-    double log_rest =
-        part > whole / 2 ? log((double)(whole - part) / (double)whole) : log1p(-(double)part / (double)whole);
-    return -expm1(power * log_rest);
+    return -expm1(power * log_rest(part, whole));
 }
 
 /* Cosine and Degree, as (F(t) - F(s)) / F(t) with the difference written as a product. */
@@ -110,7 +115,7 @@ static double horizon_weight(const struct rule *rule, int64_t s, int64_t t)
     if (rule->method == METHOD_COSINE)
         return quarter_sine(t + s, steps) / quarter_sine(t, steps) * quarter_sine(t - s, steps) /
                quarter_sine(t, steps);
-    double left = pow((double)(steps - s) / (double)steps, rule->power);
+    double left = exp(rule->power * log_rest(s, steps));
     return left * power_rise(t - s, steps - s, rule->power) / power_rise(t, steps, rule->power);
 }
 
