@@ -64,6 +64,9 @@ uint32_t ledger_restore(struct ledger *ledger, const struct averages *averages, 
         int from = averages_index(saved_averages, averages->items[i].name);
         found |= (uint32_t)(from >= 0) << i;
         ledger->clocks[i] = from >= 0 ? saved->clocks[from] : CLOCK_EMPTY;
+        /* A rule without init=attach copies its first snapshot, whatever the saved one would have done. */
+        if (ledger->clocks[i].fill == FILL_SEEDED && !averages->items[i].rule.seeded)
+            ledger->clocks[i] = CLOCK_EMPTY;
         /* One that has not begun follows the start of its present rule. */
         if (from < 0 || (ledger->clocks[i].fill != FILL_READY &&
                          saved_averages->items[from].rule.start != averages->items[i].rule.start)) {
