@@ -75,6 +75,10 @@ static enum status check_shape(const struct tensor_spec *spec, uint64_t *count, 
     if (!shape_count(spec->ndim, spec->shape, count))
         return error_set(err, STATUS_INVALID, "tensor '%s' has the impossible shape %s", spec->name,
                          shape_text(spec->ndim, spec->shape).chars);
+    uint64_t global_count;
+    if (spec->global_shape && !shape_count(spec->ndim, spec->global_shape, &global_count))
+        return error_set(err, STATUS_INVALID, "tensor '%s' has the impossible global shape %s", spec->name,
+                         shape_text(spec->ndim, spec->global_shape).chars);
     for (size_t i = 0; spec->global_shape && i < spec->ndim; i++)
         if (spec->offset[i] < 0 || spec->global_shape[i] < spec->shape[i] ||
             spec->offset[i] > spec->global_shape[i] - spec->shape[i])
@@ -144,13 +148,18 @@ static bool same_kind(const struct tensor *a, const struct tensor *b)
     return a->dtype == b->dtype && a->role == b->role && tensor_has_shape(a, b->ndim, b->shape);
 }
 
+static bool same_shard(const struct tensor *a, const struct tensor *b)
+{
+    return same_dims(a->ndim, a->global_shape, b->global_shape) && same_dims(a->ndim, a->offset, b->offset);
+}
+
 static enum status tie(struct layout *layout, struct tensor *tensor, const char *name, struct error *err)
 {
     const struct tensor *owner = layout_find(layout, name);
-    if (!owner || owner >= tensor || !same_kind(owner, tensor))
+    if (!owner || owner >= tensor || !same_kind(owner, tensor) || !same_shard(owner, tensor))
         return error_set(err, STATUS_INVALID,
                          "tensor '%s' is tied to '%.255s', which must come earlier and have the same dtype, "
-                         "shape and role",
+                         "shape, role and shard",
                          tensor->name, name);
     tensor->owner = owner->owner;
     tensor->section = owner->section;
@@ -244,8 +253,7 @@ static enum status compare_tensors(const struct tensor *held, const struct tenso
                          held->name, dtype_name(held->dtype), shape_text(held->ndim, held->shape).chars,
                          role_names[held->role], dtype_name(offered->dtype),
                          shape_text(offered->ndim, offered->shape).chars, role_names[offered->role]);
-    if (held->owner != offered->owner || !same_dims(held->ndim, held->global_shape, offered->global_shape) ||
-        !same_dims(held->ndim, held->offset, offered->offset))
+    if (held->owner != offered->owner || !same_shard(held, offered))
         return error_set(err, STATUS_MISMATCH, "tensor '%s' is now tied or sharded differently", held->name);
     return STATUS_OK;
 }

@@ -23,17 +23,25 @@ static json_t *describe(const struct stored_tensor *tensor)
                      (json_int_t)tensor->offset, (json_int_t)tensor->offset + (json_int_t)tensor->bytes);
 }
 
+static enum status measure(struct stored_tensor *tensors, size_t count, struct error *err)
+{
+    for (struct stored_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+        uint64_t elements;
+        if (!shape_count(tensor->ndim, tensor->shape, &elements))
+            return error_set(err, STATUS_LIMIT, "tensor '%s' has a shape too large for a file", tensor->name);
+        tensor->bytes = elements * dtype_bytes(tensor->dtype);
+    }
+    return STATUS_OK;
+}
+
 static bool describe_all(json_t *root, struct stored_tensor *tensors, size_t count)
 {
     uint64_t offset = 0;
     for (size_t width = 8; width > 0; width /= 2) {
         for (struct stored_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
-            uint64_t elements;
             if (dtype_bytes(tensor->dtype) != width)
                 continue;
-            REQUIRE(shape_count(tensor->ndim, tensor->shape, &elements));
             tensor->offset = offset;
-            tensor->bytes = elements * width;
             offset += tensor->bytes;
             if (json_object_set_new(root, tensor->name, describe(tensor)) != 0)
                 return false;
@@ -45,6 +53,10 @@ static bool describe_all(json_t *root, struct stored_tensor *tensors, size_t cou
 enum status safetensors_plan(struct stored_tensor *tensors, size_t count, json_t *metadata, char **header,
                              size_t *header_bytes, struct error *err)
 {
+    if (measure(tensors, count, err) != STATUS_OK) {
+        json_decref(metadata);
+        return STATUS_LIMIT;
+    }
     json_t *root = json_pack("{s:o}", "__metadata__", metadata);
     size_t length = root && describe_all(root, tensors, count) ? json_dumpb(root, NULL, 0, JSON_COMPACT) : 0;
     uint64_t padded = (length + 7) / 8 * 8;
