@@ -46,6 +46,8 @@ bool finite_scan(enum dtype dtype, const void *values, size_t bytes)
 
 size_t finite_prefix(enum dtype dtype, const void *values, size_t bytes)
 {
+    if (!dtype_can_average(dtype))
+        return bytes;
     size_t step = dtype_bytes(dtype_scalar(dtype));
     size_t offset = 0;
     while (offset < bytes && finite_scan(dtype, (const char *)values + offset, step))

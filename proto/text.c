@@ -76,7 +76,8 @@ struct short_text size_text(uint64_t bytes)
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     double value = (double)bytes;
     size_t unit = 0;
-    for (; value >= 1024; unit++)
+    /* From here on, one decimal would round to 1024.0. */
+    for (; value >= 1023.95; unit++)
         value /= 1024;
     struct short_text text;
     snprintf(text.chars, sizeof text.chars, "%.*f %s", unit ? 1 : 0, value, units[unit]);
