@@ -1,4 +1,18 @@
-foreach name : []
+foreach name : [
+  'api',
+  'files',
+  'floats',
+  'kernels',
+  'layout',
+  'ledger',
+  'options',
+  'pass',
+  'resources',
+  'rule',
+  'text',
+  'weight',
+  'wire',
+]
   test(
     name,
     executable('test_' + name, 'test_' + name + '.c', dependencies: [cmocka, daemon, client]),
