@@ -7,6 +7,7 @@
 
 #include <ctype.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 bool size_parse(const char *text, uint64_t *bytes)
@@ -40,6 +41,41 @@ static enum status set_state_dir(struct options *options, const char *value, str
 {
     options->state_dir = value;
     return *value ? STATUS_OK : error_set(err, STATUS_INVALID, "--state-dir needs a folder");
+}
+
+static enum status set_checkpoint_every(struct options *options, const char *value, struct error *err)
+{
+    double seconds;
+    const char *rest = number_parse(value, &seconds);
+    if (!rest || *rest || seconds < 0.1 || seconds > 1e9)
+        return error_set(err, STATUS_INVALID, "--checkpoint-every must be 0.1 seconds or more, not '%s'",
+                         value);
+    options->checkpoint_ms = (uint64_t)(seconds * 1000);
+    return STATUS_OK;
+}
+
+static enum status set_keys(struct options *options, const char *value, struct error *err)
+{
+    options->keys = value;
+    return *value ? STATUS_OK : error_set(err, STATUS_INVALID, "--keys needs a folder");
+}
+
+static enum status set_socket_mode(struct options *options, const char *value, struct error *err)
+{
+    options->socket_mode = (unsigned)strtoul(value, NULL, 8);
+    if (strlen(value) > 4 || value[strspn(value, "01234567")] || options->socket_mode > 0777 ||
+        (options->socket_mode & 0600) != 0600)
+        return error_set(err, STATUS_INVALID,
+                         "--socket-mode must be a mode such as 600, 660 or 666, not '%s'", value);
+    return STATUS_OK;
+}
+
+static enum status set_private_folder(struct options *options, const char *value, struct error *err)
+{
+    options->private_folder = value;
+    return strlen(value) + strlen("/" LOCAL_SOCKET_NAME) <= MAX_IPC_PATH_BYTES
+               ? STATUS_OK
+               : error_set(err, STATUS_INVALID, "the private folder's path is too long");
 }
 
 static enum status set_metrics(struct options *options, const char *value, struct error *err)
@@ -77,7 +113,11 @@ static const struct row {
     const char *help;
 } rows[] = {
     {"--listen", "ENDPOINT", set_listen, 0, "ipc://PATH or tcp://HOST:PORT; may be repeated"},
-    {"--state-dir", "DIR", set_state_dir, 0, "keep each run's logs here"},
+    {"--state-dir", "DIR", set_state_dir, 0, "keep each run's checkpoints and logs here"},
+    {"--checkpoint-every", "SECONDS", set_checkpoint_every, 0,
+     "between a changing run's checkpoints (default: 600)"},
+    {"--keys", "DIR", set_keys, 0, "protect TCP with server.key, readers/ and trainers/ in DIR"},
+    {"--socket-mode", "MODE", set_socket_mode, 0, "who may use the ipc endpoints of --listen (default: 600)"},
     {"--insecure", NULL, NULL, offsetof(struct options, insecure),
      "allow TCP without keys, for anyone who can reach it"},
     {"--max-memory", "SIZE", set_max_memory, 0,
@@ -87,6 +127,7 @@ static const struct row {
     {"--help", NULL, NULL, offsetof(struct options, help), "show this text"},
     {"-h", NULL, NULL, offsetof(struct options, help), NULL},
     {"--version", NULL, NULL, offsetof(struct options, version), "show the version"},
+    {"--private-folder", "DIR", set_private_folder, 0, NULL},
     {"--private", NULL, NULL, offsetof(struct options, is_private), NULL},
 };
 
@@ -99,7 +140,7 @@ void options_print_help(FILE *out)
         char left[40];
         snprintf(left, sizeof left, "%s %s", row->name, row->value ? row->value : "");
         if (row->help)
-            fprintf(out, "  %-20s %s\n", left, row->help);
+            fprintf(out, "  %-27s %s\n", left, row->help);
     }
     fputs("\nWithout an ipc endpoint it also listens where this user's clients look for local daemons.\n",
           out);
@@ -134,15 +175,17 @@ static size_t default_thread_count(void)
 
 enum status options_parse(struct options *options, int argc, char **argv, struct error *err)
 {
-    *options = (struct options){0};
+    *options = (struct options){.checkpoint_ms = 600000, .socket_mode = 0600};
     for (char **argument = argv + 1; argument < argv + argc;)
         TRY(parse_one(options, &argument, err));
+    if (options->keys && options->insecure)
+        return error_set(err, STATUS_INVALID, "give --keys or --insecure, not both");
     for (size_t i = 0; i < options->listen_count; i++)
-        if (!endpoint_path(options->listen[i]) && !options->insecure)
-            return error_set(
-                err, STATUS_INVALID,
-                "anyone who can reach %s could read and change every run; to allow that, add --insecure",
-                options->listen[i]);
+        if (!endpoint_path(options->listen[i]) && !options->insecure && !options->keys)
+            return error_set(err, STATUS_INVALID,
+                             "anyone who can reach %s could read and change every run; protect it with "
+                             "--keys DIR, or add --insecure",
+                             options->listen[i]);
     if (!options->thread_count)
         options->thread_count = default_thread_count();
     if (!options->max_memory_bytes)

@@ -12,10 +12,14 @@ struct options {
     size_t listen_count;
     bool insecure;
     const char *state_dir;
+    uint64_t checkpoint_ms;
+    const char *keys;
+    unsigned socket_mode;
     const char *metrics;
     uint64_t max_memory_bytes;
     size_t thread_count;
-    bool is_private; /* started by a trainer, with PARENT_FD */
+    bool is_private;            /* started by a trainer, with PARENT_FD */
+    const char *private_folder; /* where the trainer's last private daemon listened */
     bool help, version;
 };
 

@@ -17,7 +17,10 @@ static enum status make_folder(struct listener *listener, struct error *err)
     char folder[MAX_IPC_PATH_BYTES + 1];
     bool is_private = listener->server->options->is_private;
     local_folder(folder, sizeof folder, is_private ? "XXXXXX" : "main");
-    if (is_private ? !mkdtemp(folder) : mkdir(folder, 0700) != 0 && errno != EEXIST)
+    const char *again = listener->server->options->private_folder;
+    if (again)
+        snprintf(folder, sizeof folder, "%s", again);
+    if (is_private && !again ? !mkdtemp(folder) : mkdir(folder, 0700) != 0 && errno != EEXIST)
         return error_errno(err, "make the folder", folder);
     if (!local_folder_is_private(folder))
         return error_set(err, STATUS_IO, "'%s' is not this user's alone; remove it, or use --listen", folder);
@@ -80,7 +83,11 @@ enum status listener_init(struct listener *listener, struct server *server, cons
         TRY(ipc_claim(path, &listener->lock_fd, err));
         TRY(listen_for_handoffs(listener, path, err));
     }
-    return bind_endpoint(listener, err);
+    TRY(bind_endpoint(listener, err));
+    mode_t mode = server->options->socket_mode;
+    if (path && endpoint && (chmod(path, mode) != 0 || chmod(handoff_address(path).sun_path, mode) != 0))
+        return error_errno(err, "set the mode of", path);
+    return STATUS_OK;
 }
 
 void listener_fini(struct listener *listener)
