@@ -10,6 +10,7 @@ struct polyak_watch {
     struct polyak_client *client;
     struct daemon *daemon; /* NULL until the run is found */
     struct query query;    /* its timeline and step are the last version's */
+    struct table *table;   /* the last version's too; its id tells the run from a later one of that name */
     /* Answered when the run closes. A private daemon ends right after, so it cannot be asked later. */
     struct call closing;
 };
@@ -70,7 +71,40 @@ static bool final_label(struct polyak_watch *watch, Polyak__Label *label)
 
 static bool has_seen(const struct polyak_watch *watch, const Polyak__Label *label)
 {
-    return label->timeline == watch->query.timeline && label->step == watch->query.step;
+    return watch->table && label->table == watch->table->id && label->timeline == watch->query.timeline &&
+           label->step == watch->query.step;
+}
+
+static bool same_timeline(const Polyak__Label *a, const Polyak__Label *b)
+{
+    return a->table == b->table && a->timeline == b->timeline;
+}
+
+/* `table` may be NULL. */
+static void hold_table(struct table **holder, struct table *table)
+{
+    if (table)
+        table->references++;
+    table_release(*holder);
+    *holder = table;
+}
+
+/* Timelines and steps begin again in a new run, so the last version says nothing about its versions. */
+static enum status ask_next(struct polyak_watch *watch, struct polyak_version **version,
+                            struct outlook *outlook, struct patience *patience, struct error *err)
+{
+    uint32_t wait_ms = patience->timeout_ms < PING_MS ? (uint32_t)patience->timeout_ms : PING_MS;
+    if (watch->table) {
+        hold_table(&watch->daemon->table, watch->table);
+        enum status status = version_try(watch->client, watch->daemon, &watch->query, wait_ms, version,
+                                         outlook, patience, err);
+        if (status != STATUS_STALE)
+            return status;
+        hold_table(&watch->table, NULL);
+        watch->query.timeline = 0;
+        watch->query.step = NO_STEP;
+    }
+    return version_try(watch->client, watch->daemon, &watch->query, wait_ms, version, outlook, patience, err);
 }
 
 /* One round of asking. It gives up on a silent daemon early, so that the caller sees an announcement soon. */
@@ -84,8 +118,16 @@ static enum status try_next(struct polyak_watch *watch, bool lost, struct polyak
     if (link_connect(watch->daemon->link, &brief, err) == STATUS_TIMEOUT)
         return error_set(err, STATUS_DISCONNECTED, "the daemon at %s does not answer",
                          watch->daemon->link->endpoint);
-    uint32_t wait_ms = patience->timeout_ms < PING_MS ? (uint32_t)patience->timeout_ms : PING_MS;
-    return version_try(watch->client, watch->daemon, &watch->query, wait_ms, version, outlook, patience, err);
+    enum status status = ask_next(watch, version, outlook, patience, err);
+    /* The run may have been replaced while the request waited, which only a new request finds out. */
+    Polyak__Label final = POLYAK__LABEL__INIT;
+    if (status == STATUS_END && !(final_label(watch, &final) && has_seen(watch, &final)))
+        status = ask_next(watch, version, outlook, patience, err);
+    if (status == STATUS_OK) {
+        (*version)->watched = &watch->query;
+        hold_table(&watch->table, (*version)->table);
+    }
+    return status;
 }
 
 static enum status next_version(struct polyak_watch *watch, struct polyak_version **version,
@@ -95,7 +137,7 @@ static enum status next_version(struct polyak_watch *watch, struct polyak_versio
     *version = NULL;
     TRY(client_enter(watch->client, &patience, err));
     for (bool lost = false;;) {
-        Polyak__Label final;
+        Polyak__Label final = POLYAK__LABEL__INIT;
         bool closed = final_label(watch, &final);
         if (closed && has_seen(watch, &final))
             return error_set(err, STATUS_END, "run '%s' is closed", watch->query.run);
@@ -107,10 +149,8 @@ static enum status next_version(struct polyak_watch *watch, struct polyak_versio
                 watch->query.run, final.step);
         struct outlook outlook;
         enum status status = try_next(watch, lost, version, &outlook, &patience, err);
-        if (status == STATUS_OK)
-            (*version)->watched = &watch->query;
         /* A run that went on after it closed has a new end to announce. */
-        if (closed && (outlook.writer_alive || (*version && (*version)->label.timeline != final.timeline)))
+        if (closed && (outlook.writer_alive || (*version && !same_timeline(&(*version)->label, &final))))
             listen_for_close(watch);
         lost = status == STATUS_DISCONNECTED || (status == STATUS_NOT_FOUND && (lost || !watch->daemon));
         if (status != STATUS_AGAIN && !lost)
@@ -158,5 +198,6 @@ void polyak_watch_free(struct polyak_watch *watch)
     if (!watch || client_is_forked(watch->client))
         return;
     leave_daemon(watch);
+    table_release(watch->table);
     free(watch);
 }

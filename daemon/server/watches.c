@@ -12,10 +12,37 @@ static struct watch *find_watch(struct session *session, uint64_t id)
     return NULL;
 }
 
+/* The step of the watched average's final version, or NO_STEP if this run has none for it. */
+static int64_t final_step(const struct run *run, const struct watch *watch)
+{
+    int index =
+        watch->id && strcmp(watch->run, run->name) == 0 ? averages_index(&run->averages, watch->average) : -1;
+    return index < 0 || run->state.book.loading ? NO_STEP : run->state.book.ledger.clocks[index].step;
+}
+
+static void announce_close(struct session *session, const struct watch *watch, const struct run *run)
+{
+    Polyak__Label label = POLYAK__LABEL__INIT;
+    label.step = final_step(run, watch);
+    label.timeline = run->state.book.timeline;
+    label.table = run->table_id;
+    Polyak__Reply reply = reply_for(NULL);
+    reply.body_case = POLYAK__REPLY__BODY_LABEL;
+    reply.label = &label;
+    if (label.step != NO_STEP)
+        session_send(session, watch->id, &reply, NULL);
+}
+
 enum status watch_register(struct session *session, const struct read *read, struct error *err)
 {
     if (!read->watch)
         return STATUS_OK;
+    const struct run *run = run_find(session->server, read->run);
+    if (run && read->timeline && read->known_table && read->known_table != run->table_id)
+        return error_set(
+            err, STATUS_STALE,
+            "the watcher's last version is from an earlier run named '%s'; ask without a timeline",
+            run->name);
     struct watch *watch = find_watch(session, read->watch);
     watch = watch ? watch : find_watch(session, 0);
     if (!watch)
@@ -24,6 +51,9 @@ enum status watch_register(struct session *session, const struct read *read, str
     *watch = (struct watch){.id = read->watch, .timeline = read->timeline, .step = read->step};
     memcpy(watch->run, read->run, sizeof watch->run);
     memcpy(watch->average, read->average, sizeof watch->average);
+    /* A private daemon may end as soon as this watcher has read, so it too must be told beforehand. */
+    if (run && run->closed)
+        announce_close(session, watch, run);
     return STATUS_OK;
 }
 
@@ -45,27 +75,11 @@ enum status handle_unwatch(const struct request *request, struct error *err)
     return request_done(request);
 }
 
-/* The step of the watched average's final version, or NO_STEP if this run has none for it. */
-static int64_t final_step(const struct run *run, const struct watch *watch)
-{
-    int index =
-        watch->id && strcmp(watch->run, run->name) == 0 ? averages_index(&run->averages, watch->average) : -1;
-    return index < 0 || run->state.book.loading ? NO_STEP : run->state.book.ledger.clocks[index].step;
-}
-
 void watches_announce_close(const struct run *run)
 {
     for (size_t i = 0; i < run->server->session_count * MAX_WATCHES_PER_SESSION; i++) {
         struct session *session = run->server->sessions[i / MAX_WATCHES_PER_SESSION];
-        const struct watch *watch = &session->watches[i % MAX_WATCHES_PER_SESSION];
-        Polyak__Label label = POLYAK__LABEL__INIT;
-        label.step = final_step(run, watch);
-        label.timeline = run->state.book.timeline;
-        Polyak__Reply reply = reply_for(NULL);
-        reply.body_case = POLYAK__REPLY__BODY_LABEL;
-        reply.label = &label;
-        if (label.step != NO_STEP)
-            session_send(session, watch->id, &reply, NULL);
+        announce_close(session, &session->watches[i % MAX_WATCHES_PER_SESSION], run);
     }
 }
 
