@@ -66,19 +66,27 @@ static enum status add_all(json_t *all, struct polyak_client *client, const char
     if (!client->discovers)
         return add_status(all, client->daemons[0], run, patience, err);
     discover(client);
+    const char *silent = NULL;
+    uint64_t brief_ms = patience->timeout_ms < DISCOVERY_MS ? patience->timeout_ms : DISCOVERY_MS;
     for (size_t i = 0; i < client->daemon_count; i++) {
-        struct patience brief = patience_start(DISCOVERY_MS, patience->interrupted);
-        if (is_listening(client->daemons[i]) &&
-            add_status(all, client->daemons[i], run, &brief, err) == STATUS_INTERRUPTED)
-            return STATUS_INTERRUPTED;
+        struct daemon *daemon = client->daemons[i];
+        struct patience brief = patience_start(brief_ms, patience->interrupted);
+        enum status status = is_listening(daemon) ? add_status(all, daemon, run, &brief, err) : STATUS_OK;
+        if (status == STATUS_INTERRUPTED)
+            return status;
+        if (status == STATUS_TIMEOUT)
+            silent = daemon->link->endpoint;
     }
-    if (run && json_array_size(json_object_get(all, "runs")) == 0)
-        return error_set(
-            err, STATUS_NOT_FOUND,
-            "none of this user's %zu local daemons has a run '%s'; see 'polyak status', or give an "
-            "endpoint",
-            client->daemon_count, run);
-    return STATUS_OK;
+    if (!run || json_array_size(json_object_get(all, "runs")) > 0)
+        return STATUS_OK;
+    if (silent)
+        return error_set(err, STATUS_NOT_FOUND,
+                         "found no run '%s', but the local daemon at %s does not answer; it may be stopped",
+                         run, silent);
+    return error_set(err, STATUS_NOT_FOUND,
+                     "none of this user's %zu local daemons has a run '%s'; see 'polyak status', or give an "
+                     "endpoint",
+                     client->daemon_count, run);
 }
 
 static enum status gather(struct polyak_client *client, const char *run, json_t **all,
