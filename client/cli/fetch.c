@@ -4,12 +4,19 @@
 
 #include <inttypes.h>
 
+static void report(const struct polyak_version *version)
+{
+    size_t count = polyak_version_tensor_count(version);
+    fprintf(stderr, "wrote %zu tensor%s from step %" PRId64 "\n", count, count == 1 ? "" : "s",
+            polyak_version_step(version));
+}
+
 static int run(const struct invocation *call)
 {
     double min_step = 0;
     enum dtype dtype;
     struct error err;
-    if (!call->flags[FLAG_OUTPUT])
+    if (!call->flags[FLAG_OUTPUT] || !*call->flags[FLAG_OUTPUT])
         return fail_usage(call->command, "fetch needs -o FILE");
     if (dtype_parse_float(call->flags[FLAG_DTYPE], &dtype, &err) != STATUS_OK)
         return fail_usage(call->command, "%s", err.message);
@@ -32,8 +39,7 @@ static int run(const struct invocation *call)
         status = polyak_version_export(version, call->flags[FLAG_OUTPUT]);
     progress_end(&progress);
     if (status == POLYAK_OK)
-        fprintf(stderr, "wrote %zu tensors from step %" PRId64 "\n", polyak_version_tensor_count(version),
-                polyak_version_step(version));
+        report(version);
     polyak_version_free(version);
     return fail_with(status);
 }
