@@ -7,9 +7,11 @@ from ctypes import c_void_p
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from . import _arrays, _native
 from ._arrays import Array
-from ._errors import InvalidError, MismatchError, some_names, warn
+from ._errors import InvalidError, MismatchError, NonFiniteError, some_names, warn
 from ._model import Source, check_tensor
 from ._native import lib
 
@@ -85,6 +87,35 @@ def write_all(targets: Mapping[str, Array], values: Mapping[str, Array]) -> None
         raise interrupt
 
 
+def _kind(dtype: str) -> str:
+    if dtype in ("float16", "bfloat16", "float32", "float64"):
+        return "float"
+    return "integer" if dtype == "bool" or dtype.startswith(("int", "uint")) else dtype
+
+
+def _converted(name: str, value: Array, target: Array) -> Array:
+    """`value` in the target's dtype. Floats may be rounded; any other change is an error."""
+    given, wanted = _arrays.dtype_name(value.dtype), _arrays.dtype_name(target.dtype)
+    if given == wanted:
+        return value
+    if _kind(given) == _kind(wanted):
+        converted = _arrays.empty(value.shape, wanted, _arrays.is_torch(value))
+        with np.errstate(over="ignore"):
+            _arrays.write(converted, value)
+        if _kind(given) == "float":
+            if ((abs(converted) == np.inf) != (abs(value) == np.inf)).any():
+                raise NonFiniteError(
+                    f"tensor {name!r} of the average is too large for the model's {wanted}; use a wider dtype"
+                )
+            return converted
+        if np.array_equal(converted, value):
+            return converted
+    raise MismatchError(
+        f"tensor {name!r} is {given} in the average, which the model's {wanted} cannot hold; "
+        "build it as the trainer does"
+    )
+
+
 def load_into(model: Any, fetch: Callable[[str | None, bool], Version], dtype: object = None) -> int:
     """Fetches a version in the model's precision and copies it in, or changes nothing."""
     source = Source(model)
@@ -108,6 +139,7 @@ def load_into(model: Any, fetch: Callable[[str | None, bool], Version], dtype: o
                 f"tensor {name!r} has the shape {tuple(value.shape)} in the average and "
                 f"{tuple(targets[name].shape)} in the model; build it as the trainer does"
             )
+        version.tensors[name] = _converted(name, value, targets[name])
     source.check_writable({name: targets[name] for name in version.tensors})
     written = {id(targets[name]) for name in version.tensors}
     if left := [
