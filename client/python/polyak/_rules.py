@@ -2,9 +2,11 @@
 
 import dataclasses
 import numbers
+import re
 from dataclasses import dataclass
 from typing import Literal
 
+from ._arrays import dtype_name
 from ._errors import InvalidError
 
 
@@ -80,20 +82,31 @@ class Latest(Rule):
     """No average: the weights of the last fold."""
 
 
-def _spell(value: object) -> str:
+_METHODS = (EMA, SWA, Poly, PowerEMA, Cosine, Degree, Latest)
+
+
+def _spell(name: str, key: str, value: object) -> str:
     if isinstance(value, bool | numbers.Integral):
         return str(value)
     if isinstance(value, numbers.Real):
         return repr(float(value))
-    return str(value).removeprefix("torch.")
+    word = dtype_name(value)
+    # Anything but one word would change the meaning of the text around it.
+    if not re.fullmatch(r"[\w.+-]+", word):
+        raise InvalidError(f"average {name!r}: {key} must be a plain number or word, not {value!r:.80}")
+    return word
 
 
 def rule_text(name: str, rule: object) -> str:
     """The form in which libpolyak takes a rule."""
     if isinstance(rule, str):
         return rule
-    if not isinstance(rule, Rule):
+    method = next((method for method in _METHODS if isinstance(rule, method)), None)
+    if method is None:
         raise InvalidError(f"average {name!r} needs a rule such as polyak.EMA(0.999), not {rule!r:.80}")
-    settings = ((field.name, getattr(rule, field.name)) for field in dataclasses.fields(rule))
-    arguments = ", ".join(f"{key}={_spell(value)}" for key, value in settings if value is not None)
-    return f"{type(rule).__name__}({arguments})"
+    arguments = (
+        f"{field.name}={_spell(name, field.name, value)}"
+        for field in dataclasses.fields(method)
+        if (value := getattr(rule, field.name)) is not None or field.default is not None
+    )
+    return f"{method.__name__}({', '.join(arguments)})"
