@@ -6,6 +6,7 @@ can save the averages in the middle of an update, and neither finds a call half 
 """
 
 import atexit
+import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -21,6 +22,7 @@ from ._errors import Error, InvalidError
 from ._native import lib
 
 T = TypeVar("T")
+_SLICE_S = 0.2
 
 
 class Sidecar:
@@ -42,28 +44,64 @@ class Sidecar:
         return [_native.path(word) for word in command]
 
 
+class Latch:
+    """A threading.Event for code that signal handlers enter. A thread that waits on an Event holds its lock
+    for a moment; a handler that ran just then would block the setter, and so wait for ever itself."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: list[threading.Lock] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for waiter in list(self._waiters):
+            with contextlib.suppress(RuntimeError):  # another setter was first
+                waiter.release()
+
+    def wait(self, seconds: float | None = None) -> bool:
+        waiter = threading.Lock()
+        waiter.acquire()
+        self._waiters.append(waiter)
+        try:
+            # In slices, since a signal that another thread received does not wake this one.
+            while not self.is_set:
+                waiter.acquire(timeout=_SLICE_S if seconds is None else seconds)
+                if seconds is not None:
+                    break
+        finally:
+            self._waiters.remove(waiter)
+        return self.is_set
+
+
 class Job(Generic[T]):
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work: Callable[[], T] | None = work
+        self._work = work
+        self._claims: list[bool] = []  # the first one decides: True to run it, False to drop it
         self._outcome: list[T] = []
         self._failure: BaseException | None = None
-        self.done = threading.Event()
+        self.done = Latch()
         #: Set with `done`, or earlier by work that lets its caller go on.
-        self.released = threading.Event()
+        self.released = Latch()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
 
     def run(self) -> None:
-        work, self._work = self._work, None
+        self._claims.append(True)
         try:
-            if work:
-                self._outcome.append(work())
+            if self._claims[0]:
+                self._outcome.append(self._work())
         except BaseException as failure:
             self._failure = failure
-        del work
+        del self._work
         self.done.set()
         self.released.set()
 
-    def abandon(self) -> None:
-        self._work = None
+    def abandon(self) -> bool:
+        """Tells whether it was in time to keep the work from starting."""
+        self._claims.append(False)
+        return not self._claims[0]
 
     def check(self) -> None:
         """Raises what the work raised, once."""
@@ -88,7 +126,8 @@ class Client:
         #: The last work on this client, before it is freed.
         self.finish: Callable[[], None] | None = None
         self._pid = os.getpid()
-        self._closing: Job[None] | None = None
+        self.closed = False
+        self._closing = Job(self._close)
         self._freeing = threading.RLock()
         self._jobs: queue.SimpleQueue[Job[Any]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="polyak", daemon=True)
@@ -103,8 +142,8 @@ class Client:
         return os.getpid() != self._pid
 
     @property
-    def closed(self) -> bool:
-        return self._closing is not None
+    def ended_well(self) -> bool:
+        return self._closing.done.is_set and not self._closing.failed
 
     def _serve(self) -> None:
         while self.handle:
@@ -119,30 +158,32 @@ class Client:
         if self.closed:
             raise InvalidError("this run or connection is closed; attach or connect again")
 
-    def submit(self, job: Job[T]) -> Job[T]:
-        self.check_usable()
-        self._jobs.put(job)
-        return job
-
-    def wait(self, job: Job[Any]) -> None:
-        """Waits until the job releases its caller. If the wait is broken off, so is the job."""
+    def perform(self, job: Job[Any]) -> None:
+        """Queues the job and waits until it releases its caller. Breaking off the wait ends the job too."""
         try:
-            while not job.released.wait(1):
-                if not self._thread.is_alive() and not job.released.is_set():
+            self._jobs.put(job)
+            while not job.released.wait(_SLICE_S):
+                if self._closing.done.is_set and job is not self._closing and job.abandon():
                     self.check_usable()
         except BaseException:
-            if job is not self._closing:
-                job.abandon()
-            while self._thread.is_alive() and not job.released.is_set():
-                with self._freeing:
-                    if self.handle:
-                        lib.polyak_interrupt(self.handle)
-                job.released.wait(0.02)
+            # One that has not begun is only dropped: the job under way may be another thread's.
+            if job is self._closing or not job.abandon():
+                self._interrupt(job)
             raise
 
+    def _interrupt(self, job: Job[Any]) -> None:
+        if job is self._closing:
+            self.close_later()
+        while not job.released.is_set:
+            with self._freeing:
+                if self.handle:
+                    lib.polyak_interrupt(self.handle)
+            job.released.wait(0.02)
+
     def call(self, work: Callable[[], T]) -> T:
-        job = self.submit(Job(work))
-        self.wait(job)
+        self.check_usable()
+        job = Job(work)
+        self.perform(job)
         return job.result()
 
     def _close(self) -> None:
@@ -157,14 +198,14 @@ class Client:
 
     def close_later(self) -> None:
         """For the garbage collector, which may run on any thread and must not wait."""
-        if not self.closed and not self.forked:
-            self._closing = Job(self._close)
-            self._jobs.put(self._closing)
+        if not self.forked:
+            self.closed = True
+            self._jobs.put(self._closing)  # the thread ends with it, so it runs once however often it is put
 
     def close(self) -> None:
-        self.close_later()
-        if self._closing and not self.forked:
-            self.wait(self._closing)
+        if not self.forked:
+            self.closed = True
+            self.perform(self._closing)
             _open_clients.discard(self)
             self._closing.check()
 
@@ -181,7 +222,7 @@ def _close_all() -> None:
 
 
 def _register(client: Client) -> None:
-    _open_clients.difference_update([old for old in list(_open_clients) if old.forked or not old.handle])
+    _open_clients.difference_update([old for old in list(_open_clients) if old.forked or old.ended_well])
     # A multiprocessing child leaves through os._exit, without running atexit.
     if not _open_clients and multiprocessing.parent_process():
         multiprocessing.util.Finalize(None, _close_all, exitpriority=0)

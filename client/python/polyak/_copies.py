@@ -10,13 +10,13 @@ them alike:
     fence()     trainer's thread, before the optimizer writes
 """
 
-import threading
 from collections.abc import Sequence
 from ctypes import c_void_p
 from typing import Any, Protocol
 
 from . import _arrays
 from ._arrays import Array
+from ._client import Latch
 from ._native import lib
 
 
@@ -66,6 +66,7 @@ def _as_integers(tensor: Array) -> Array:
     """The same bits, so that NaN equals NaN and sums are exact."""
     import torch
 
+    tensor = tensor.resolve_conj().resolve_neg()
     real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return real.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.itemsize])
 
@@ -77,7 +78,7 @@ class HostCopy:
 
     def __init__(self, slot: Slot, early: dict[int, Array], late: dict[int, Array]) -> None:
         self._slot, self._early, self._late = slot, early, late
-        self._finished = threading.Event()
+        self._finished = Latch()
 
     def _copy(self, tensors: dict[int, Array]) -> None:
         sources = dict(tensors)
@@ -121,11 +122,12 @@ class HostCopy:
 
 
 def device_digest(tensors: Sequence[Array]) -> Array:
-    """A checksum of each tensor, left on their device. Summing in the tensor's own width needs no cast."""
+    """A checksum of each tensor, left on their device. Summing in the tensor's own width needs no cast; but
+    it wraps, and to the same value for most fills of a large tensor, so the maximum goes with it."""
     import torch
 
-    sums = [bits.sum(dtype=bits.dtype) for bits in map(_as_integers, tensors)]
-    return torch.stack(sums)
+    parts = [(bits.sum(dtype=bits.dtype), bits.amax()) for bits in map(_as_integers, tensors)]
+    return torch.stack([part for pair in parts for part in pair])
 
 
 class DeviceCopy:
@@ -141,8 +143,17 @@ class DeviceCopy:
         self._device = next(iter((early | late).values())).device
         self._api = torch.get_device_module(self._device)
         self._trainer, self._side = trainer, side
-        self._early_done, self._late_done = self._api.Event(), self._api.Event()
+        self._early_done, self._late_done = self._event(), self._event()
         self._unchanged: Array = None
+
+    def _event(self) -> Any:
+        # A wait on CUDA's default kind spins on a core.
+        return self._api.Event(blocking=True) if self._device.type == "cuda" else self._api.Event()
+
+    def _on_side_stream(self) -> Any:
+        # Leaving a stream selects the thread's earlier device, which would open a context on GPU 0.
+        self._api.set_device(self._device)
+        return self._api.stream(self._side)
 
     def _enqueue(self, tensors: dict[int, Array]) -> None:
         for index, tensor in tensors.items():
@@ -150,8 +161,8 @@ class DeviceCopy:
 
     def start(self) -> None:
         late = list(self._late.values())
-        self._side.wait_stream(self._trainer)
-        with self._api.stream(self._side):
+        with self._on_side_stream():
+            self._side.wait_stream(self._trainer)
             self._enqueue(self._early)
             before = device_digest(late) if late else None
             self._early_done.record(self._side)
@@ -166,14 +177,14 @@ class DeviceCopy:
         self._late_done.synchronize()
         self._slot.fill({index: self._slot.view(index, t) for index, t in (self._early | self._late).items()})
         # On the side stream, since reading a value waits for all the work on the current one.
-        with self._api.stream(self._side):
+        with self._on_side_stream():
             return self._unchanged is None or bool(self._unchanged)
 
     def fence(self) -> None:
         self._late_done.wait(self._api.current_stream(self._device))
 
     def end(self) -> None:
-        done = self._api.Event()
+        done = self._event()
         done.record(self._side)
         done.synchronize()
-        self._early, self._late = {}, {}
+        self._early, self._late, self._unchanged = {}, {}, None

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from ._arrays import Array, is_torch
@@ -19,6 +20,12 @@ def streamed_device(array: Array) -> Any:
 
 def _api(device: Any) -> Any:
     return sys.modules["torch"].get_device_module(device)
+
+
+def settle(tensors: Iterable[Array]) -> None:
+    """For reading them on a thread that does not know which stream wrote them."""
+    for device in set(map(streamed_device, tensors)) - {None}:
+        _api(device).synchronize(device)
 
 
 def _cuda_call(device: Any, name: str, *arguments: int) -> bool:
@@ -43,9 +50,8 @@ def _cuda_call(device: Any, name: str, *arguments: int) -> bool:
 class Devices:
     def __init__(self) -> None:
         self._sides: dict[Any, Any] = {}
-        self._pins: dict[
-            int, Any
-        ] = {}  # by a slot's address: the device that pinned it, or None if that failed
+        # By a slot's address: the device that pinned it, or None if that failed.
+        self._pins: dict[int, Any] = {}
 
     def current_streams(self) -> dict[Any, Any]:
         """On the trainer's thread, since the current stream is the thread's."""

@@ -15,8 +15,8 @@ from . import _arrays, _native
 from ._arrays import Array
 from ._client import Client, Job
 from ._copies import Copy, DeviceCopy, HostCopy, Slot
-from ._devices import Devices, streamed_device
-from ._errors import Error, MismatchError, NonFiniteError, TimeoutError, warn
+from ._devices import Devices, settle, streamed_device
+from ._errors import Error, MismatchError, NonFiniteError, warn
 from ._meters import Recorder
 from ._model import Model
 from ._native import lib
@@ -54,12 +54,18 @@ class Writer:
         self.overlap.before_update()
         streams = self.devices.current_streams()
         job: Job[None] = Job(lambda: self._offer(step, streams, job))
-        self.client.wait(self.client.submit(job))
-        previous, self._last = self._last, job
-        for copy in self.overlap.copies:
-            copy.release()
+        try:
+            self.client.perform(job)
+        finally:
+            # Also after Ctrl-C, which may come just as a late copy begins.
+            previous = self._last
+            if job.released.is_set and not job.failed:
+                self._last = job
+            for copy in self.overlap.copies:
+                copy.release()
         if previous:
             previous.check()
+        job.check()
         self.report()
 
     def wait(self) -> None:
@@ -143,6 +149,7 @@ class Writer:
         if self._once_is_final:
             return
         live = self.model.lookup()
+        settle(live[index] for index in self._once)
         tensors = {index: _arrays.plain(live[index]) for index in self._once}
         addresses = [
             _arrays.address(tensors[index]) if index in tensors else None for index in range(len(live))
@@ -153,6 +160,7 @@ class Writer:
     def check_once(self) -> None:
         """Holds the user to the promise of frozen="once"."""
         live = self.model.lookup() if self._once_digests else []
+        settle(live)
         for index, digest in zip(self._once, self._once_digests, strict=False):
             if _arrays.Spans([_arrays.plain(live[index])]).digest() == digest:
                 continue
@@ -164,6 +172,11 @@ class Writer:
                 "that it would not; attach with frozen='copy', or give it the role 'copy'"
             )
 
+    def refresh_once(self) -> None:
+        """Before a read: until the first snapshot, the frozen tensors follow the model."""
+        if not self._once_is_final:
+            self.check_once()
+
     def _close(self) -> None:
         try:
             if self.recorder:
@@ -171,7 +184,7 @@ class Writer:
             # After a crash the run is not finished: a restarted trainer may go on, and watchers wait for it.
             crashed = getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
             (lib.polyak_run_flush if crashed else lib.polyak_run_close)(self.handle)
-        except TimeoutError as error:
+        except Error as error:
             raise self._naming_lost_steps(error) from None
         finally:
             self._free()
@@ -181,7 +194,8 @@ class Writer:
         if not lib.polyak_run_unfolded(self.handle, ctypes.byref(first), ctypes.byref(last)):
             return error
         name = lib.polyak_run_name(self.handle).decode()
-        return type(error)(f"steps {first.value} to {last.value} of run {name!r} may be lost: {error}")
+        steps = f"step {last.value}" if first.value == last.value else f"steps {first.value} to {last.value}"
+        return type(error)(f"{steps} of run {name!r} may be lost: {error}")
 
     def _free(self) -> None:
         if self.recorder:
