@@ -46,6 +46,10 @@ def can_average(array: Array) -> bool:
     return dtype_name(array.dtype) in ("float16", "bfloat16", "float32", "float64", "complex64")
 
 
+def is_integral(array: Array) -> bool:
+    return dtype_name(array.dtype).startswith(("int", "uint", "bool"))
+
+
 def alias(array: Array) -> Array:
     """Keeps the storage alive, even if the tensor is given another through `.data`."""
     return array if isinstance(array, np.ndarray) else array.detach()

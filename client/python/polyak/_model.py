@@ -1,6 +1,7 @@
 """The user's model as a fixed list of named tensors, each with a role, whose storage is looked up afresh."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,17 @@ class Source:
             self.places = {key: _modules.locate(model, key) for key in entries}
         return {self.places[key].name: value for key, value in entries.items()}
 
+    def own_places(self, tensors: Mapping[str, Array]) -> dict[str, "Place"]:
+        """The places of parameters and buffers, by name. Any other tensor is treated like one in a dict."""
+        if not self.is_module:
+            return {}
+        from ._modules import is_derived
+
+        places = (place for place in self.places.values() if place.name in tensors)
+        return {
+            place.name: place for place in places if not is_derived(self.model, place, tensors[place.name])
+        }
+
     def check_writable(self, tensors: Mapping[str, Array]) -> None:
         memory = None
         if self.is_module:
@@ -52,17 +64,24 @@ class Source:
         for name, tensor in tensors.items():
             if memory is not None and tensor.nbytes and tensor.untyped_storage().data_ptr() not in memory:
                 raise InvalidError(
-                    f"tensor {name!r} is made by a state_dict hook, so it cannot be written; use fetch"
+                    f"tensor {name!r} is made by a state_dict hook, so it cannot be written; "
+                    "use fetch, or skip it with roles="
                 )
             if not _arrays.is_torch(tensor) and not tensor.flags.writeable:
                 raise InvalidError(f"array {name!r} is read-only, so it cannot be written; use fetch")
 
 
+@functools.cache
+def _torch_check() -> Callable[[str, Array], None]:
+    """Cached, since an import for each tensor of each update would cost more than the check."""
+    from ._modules import check_tensor
+
+    return check_tensor
+
+
 def check_tensor(name: str, tensor: Array) -> None:
     if _arrays.is_torch(tensor):
-        from . import _modules
-
-        _modules.check_tensor(name, tensor)
+        _torch_check()(name, tensor)
 
 
 @dataclass
@@ -98,7 +117,9 @@ class Policy:
         if place is None:
             role = "average"
         elif _is_parameter(tensor):
-            role = "average" if tensor.requires_grad else self.frozen
+            if tensor.requires_grad:
+                return "average"  # so a dtype that cannot be is refused, and not copied in silence
+            role = self.frozen
         elif self.buffers == "auto":
             role = "average" if self.shorthand or place.is_norm_statistic else "copy"
         else:
@@ -119,6 +140,7 @@ def _is_parameter(tensor: Array) -> bool:
 class Model:
     def __init__(self, model: Any, policy: Policy) -> None:
         self.source = Source(model)
+        self._policy = policy
         self.entries: list[Entry] = []
         self._frozen: list[str] = []  # not averaged, only because they have no requires_grad
         found = self.source.entries()
@@ -134,7 +156,7 @@ class Model:
                 warn(f"the pattern {pattern!r} in roles matches no tensor")
 
     def _add(self, tensors: dict[str, Array], policy: Policy) -> None:
-        places = {place.name: place for place in self.source.places.values()}
+        places = self.source.own_places(tensors)
         groups: dict[object, list[str]] = {}
         for name, tensor in tensors.items():
             _native.text(name, "a tensor's name")
@@ -163,7 +185,10 @@ class Model:
                 f"the tensors {some_names(names)} are tied, so roles must give them the same role"
             )
         if named:
-            return named.pop()
+            role = named.pop()
+            # A pattern for a whole layer also covers its counters.
+            swept_up = policy.roles.keys().isdisjoint(names) and _arrays.is_integral(tensors[names[0]])
+            return "copy" if role == "average" and swept_up else role
         defaults = {policy.default_role(tensors[name], places.get(name)) for name in names}
         role = next(role for role in ("average", "copy", "once", "skip") if role in defaults)
         if role != "average" and self.source.is_module and _is_parameter(tensors[names[0]]):
@@ -182,6 +207,9 @@ class Model:
                 "pass frozen='once', or frozen='skip' to leave them out"
             )
 
+    def knows(self, name: str) -> bool:
+        return name in self._known
+
     def lookup(self) -> list[Array]:
         """The live tensors, one for each entry. Raises if the model is no longer the one from attach."""
         found = self.source.entries()
@@ -197,6 +225,7 @@ class Model:
         for entry, tensor in zip(self.entries, live, strict=True):
             if not _arrays.is_array(tensor) or tensor.dtype != entry.dtype or tensor.shape != entry.shape:
                 raise MismatchError(_describe_change(entry, tensor))
+            check_tensor(entry.name, tensor)
             owner = live[entry.owner]
             if owner is not tensor and _arrays.identity(owner) != _arrays.identity(tensor):
                 tied = self.entries[entry.owner].name
@@ -206,9 +235,8 @@ class Model:
     def _check_names(self, found: dict[str, Any]) -> None:
         if gone := [entry.name for entry in self.entries if entry.name not in found]:
             raise MismatchError(f"since attach, the model has lost {some_names(gone)}; {_REMEDY}")
-        if new := [
-            name for name, value in found.items() if name not in self._known and _arrays.is_array(value)
-        ]:
+        added = (name for name, value in found.items() if name not in self._known and _arrays.is_array(value))
+        if new := [name for name in added if self._policy.named_role(str(name)) != "skip"]:
             raise MismatchError(f"since attach, the model has gained {some_names(new)}; {_REMEDY}")
 
     def indices(self, *roles: str) -> list[int]:

@@ -19,10 +19,14 @@ _WRAPPERS = {
 _NORM_STATISTICS = ("running_mean", "running_var")
 
 
+def _child(module: nn.Module, name: str) -> nn.Module | None:
+    children = module._modules  # a scripted module's has no `get`
+    return children[name] if name in children else None  # noqa: SIM401
+
+
 def _wrapped_name(module: nn.Module) -> str | None:
-    return next(
-        (_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None
-    )
+    names = (_WRAPPERS.get(kind.__name__) for kind in type(module).__mro__)
+    return next((name for name in names if name and _child(module, name) is not None), None)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -58,8 +62,17 @@ def locate(root: nn.Module, key: str) -> Place:
         if wrapped is None:
             kept.append(path[0])
         part = path.pop(0) if wrapped in (None, path[0]) else str(wrapped)
-        module = module._modules.get(part) if module is not None else None
+        module = _child(module, part) if module is not None else None
     return Place(".".join([*kept, leaf]), None if module is None else unwrap(module), leaf)
+
+
+def is_derived(model: nn.Module, place: Place, tensor: Any) -> bool:
+    """Whether a state_dict hook made the tensor, say by casting or detaching a parameter."""
+    if isinstance(tensor, nn.Parameter) or place.leaf == "_extra_state":
+        return False
+    if place.owner is not None and place.leaf in place.owner._buffers:
+        return False
+    return all(tensor is not buffer for buffer in model.buffers())
 
 
 def check_whole(model: nn.Module) -> None:
@@ -68,6 +81,14 @@ def check_whole(model: nn.Module) -> None:
             raise InvalidError(
                 "the model uses FSDP1, whose flat parameters cannot be averaged; attach an unsharded model"
             )
+
+
+def _is_wrapper(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def has_storage(tensor: Any) -> bool:
+    return tensor.layout == torch.strided and not _is_wrapper(tensor) and not nn.parameter.is_lazy(tensor)
 
 
 def check_tensor(name: str, tensor: Any) -> None:
@@ -81,10 +102,12 @@ def check_tensor(name: str, tensor: Any) -> None:
         problem = "is a flat parameter of FSDP1; attach an unsharded model"
     elif tensor.is_meta:
         problem = "is on the meta device; materialise the model before attach"
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    elif _is_wrapper(tensor):
         problem = f"is a {type(tensor).__name__}, without plain storage; unshard it, or skip it with roles="
     elif tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         problem = "is sparse, nested or quantized; skip it with roles="
+    elif (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and not tensor.untyped_storage().nbytes():
+        problem = "has had its storage freed, as offloading does; bring it back first"
     if problem:
         raise InvalidError(f"tensor {name!r} {problem}")
 
@@ -92,4 +115,4 @@ def check_tensor(name: str, tensor: Any) -> None:
 def own_memory(model: nn.Module) -> set[int]:
     """The storages of the model's parameters and buffers; a state_dict hook may hand out others."""
     tensors = (*model.parameters(), *model.buffers())
-    return {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.layout == torch.strided}
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors if has_storage(tensor)}

@@ -4,6 +4,7 @@ That is safe if the optimizer is the only writer and waits for the copy first. H
 `.data` writes leave no trace, so it is not assumed: copies block until one full step has shown it by value.
 """
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +38,10 @@ def _unwrap(optimizer: Any) -> Any:
 
 def stepped_memory(optimizer: Any) -> set[int]:
     """The addresses of the tensors that an optimizer writes."""
-    return {tensor.data_ptr() for group in optimizer.param_groups for tensor in group["params"]}
+    from ._modules import has_storage
+
+    tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+    return {tensor.data_ptr() for tensor in tensors if has_storage(tensor)}
 
 
 def _digest(tensors: Sequence[Array]) -> object:
@@ -56,6 +60,7 @@ class Overlap:
         given = [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         self._optimizers = [_unwrap(optimizer) for optimizer in given]
         self._hooks: list[Any] = []
+        self._pid = os.getpid()
         self._probing = bool(given)
         self._probe: tuple[list[Array], object] | None = None
         self.on = False
@@ -118,6 +123,8 @@ class Overlap:
         self._end_probe("the weights changed, but the optimizer's step hook did not fire")
 
     def _fence(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child has the hook, but not the thread that would end the copy
         started = time.perf_counter()
         for copy in self.copies:
             copy.fence()

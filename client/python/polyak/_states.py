@@ -9,6 +9,8 @@ from ._arrays import Array
 from ._errors import InvalidError, MismatchError
 from ._model import Model, Source, check_tensor
 
+_WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
+
 
 class Values(_native.Values):
     """One average's tensors, which it keeps alive."""
@@ -49,16 +51,27 @@ def split_state_dict(state: object) -> tuple[bytes, list[Values]]:
     return _native.text(state["clocks"], "the state's clocks"), values
 
 
+def _bare_names(model: Model, names: list[str]) -> list[str]:
+    """Takes the wrappers' parts out of saved names. A leading `module` may be DDP's or a real child, and that
+    is the same for all names, so the reading that fits the model best wins."""
+    readings = [names, [".".join(p for p in name.split(".") if p not in _WRAPPER_PARTS) for name in names]]
+    while names and all(name.startswith("module.") for name in readings[-1]):
+        readings.append([name.removeprefix("module.") for name in readings[-1]])
+    return max(readings, key=lambda reading: sum(map(model.knows, reading)))
+
+
 def complete(model: Model, given: Any) -> dict[str, Array]:
     """Fits another library's average to the run: drops what the run skips, and takes the copied tensors that
     it lacks from the live model, since most libraries keep only the parameters."""
-    tensors = {name: value for name, value in Source(given).entries().items() if name not in model.skipped}
-    for key, place in model.source.places.items():
-        if key in tensors and place.name not in tensors:
-            tensors[place.name] = tensors.pop(key)
+    found = Source(given).entries()
+    names = _bare_names(model, [str(name) for name in found])
+    tensors = {
+        name: value for name, value in zip(names, found.values(), strict=True) if name not in model.skipped
+    }
+    present = {entry.owner for entry in model.entries if entry.name in tensors}
     for entry, live in zip(model.entries, model.lookup(), strict=True):
-        if entry.role == "copy":
-            tensors.setdefault(entry.name, live)
+        if entry.role == "copy" and entry.owner not in present:
+            tensors[entry.name] = live
     return tensors
 
 
@@ -85,7 +98,10 @@ def read_open_lm(checkpoint: object, names: list[str]) -> tuple[dict[str, Any], 
         raise InvalidError(f"an open_lm checkpoint is a dict, not a {type(checkpoint).__name__}")
     alone = len(names) == 1 and "av_model_sd" in checkpoint
     states = {name: _read_averager(name, checkpoint if alone else checkpoint.get(name)) for name in names}
-    # The method "none" counts nothing, so all go by the furthest one.
-    last = max(step for _, step, _ in states.values())
+    # The method "none" counts nothing.
+    steps = {name: step for name, (_, step, rule) in states.items() if not rule.startswith("Latest")}
+    if len(set(steps.values())) > 1:
+        raise MismatchError(f"the open_lm averagers are at different steps, {steps}; use set for each")
+    last = max(steps.values() or [step for _, step, _ in states.values()])
     rules = [_native.text(rule, "a rule") for _, _, rule in states.values()]
     return {name: state[0] for name, state in states.items()}, last, rules

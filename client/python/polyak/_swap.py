@@ -11,8 +11,8 @@ from typing import Any
 
 from . import _arrays
 from ._arrays import Array
-from ._errors import InvalidError
-from ._model import Model
+from ._errors import InvalidError, MismatchError
+from ._model import Model, Source
 from ._overlap import stepped_memory
 from ._versions import write_all
 
@@ -48,6 +48,14 @@ class Swap:
                 f"cannot {action} while an average is applied to the model; call restore() first"
             )
 
+    def check_free_to_load(self, model: Any) -> None:
+        """A load into the applied model, under whatever wrapper, would be undone by the restore."""
+        if self._layers:
+            applied = set(map(_arrays.identity, self._layers[0].targets.values()))
+            tensors = filter(_arrays.is_array, Source(model).entries().values())
+            if not applied.isdisjoint(map(_arrays.identity, tensors)):
+                self.check_not_applied("load an average into it for good")
+
     def apply(self, values: Mapping[str, Array], nested: bool) -> None:
         """With `nested`, what is in the model now can be had back even if it is another average."""
         live = self._model.lookup()
@@ -77,18 +85,30 @@ class Swap:
     def unwind(self, depth: int) -> None:
         """Puts back what the model held when `depth` averages were applied."""
         if self.depth > depth:
-            layer = self._layers[depth]
-            # Moving a model gives it new buffers, so write to those that it has now.
-            now = self._model.source.entries()
-            targets = {
-                name: now[name] if getattr(now.get(name), "shape", None) == old.shape else old
-                for name, old in layer.targets.items()
-            }
-            write_all(targets, layer.backup)
+            self._write_back(self._layers[depth])
             del self._layers[depth:]
         if not self._layers and self._hook:
             self._hook.remove()
             self._hook = None
+
+    def _write_back(self, layer: _Layer) -> None:
+        # Moving a model gives it new buffers, while an optimizer may hold a parameter that was replaced.
+        now = self._model.source.entries()
+        new = {
+            name: now[name]
+            for name, old in layer.targets.items()
+            if _arrays.is_array(now.get(name)) and now[name] is not old
+        }
+        for targets in (layer.targets, new):
+            fits = {name: layer.backup[name] for name, t in targets.items() if _fits(t, layer.backup[name])}
+            write_all(targets, fits)
+        for name, target in (layer.targets | new).items():
+            if not _fits(target, layer.backup[name]):
+                raise MismatchError(
+                    f"tensor {name!r} was changed while an average was applied, and cannot take its live "
+                    f"weights back; make it a tensor of shape {tuple(layer.backup[name].shape)} with storage "
+                    "again, then call restore()"
+                )
 
     def _guard_optimizers(self) -> None:
         """A step now would train the average, and be undone by the restore. Any optimizer may try it."""
@@ -101,6 +121,11 @@ class Swap:
         targets = self._layers[0].targets.values() if self._layers else ()
         if not stepped_memory(optimizer).isdisjoint(map(_arrays.address, targets)):
             self.check_not_applied("step the optimizer")
+
+
+def _fits(target: Array, backup: Array) -> bool:
+    same_kind = _arrays.is_torch(target) == _arrays.is_torch(backup)
+    return same_kind and target.shape == backup.shape and not getattr(target, "is_meta", False)
 
 
 def _as_kind_of(target: Array, value: Array) -> Array:

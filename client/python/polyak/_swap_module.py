@@ -20,7 +20,10 @@ class SwapOnEval(nn.Module):
         self.module = module
         self.training = module.training
         self._run, self._swap, self._average = run, swap, average
-        self._register_load_state_dict_pre_hook(SwapOnEval._before_parent_load, with_module=True)
+        hooked: Any = self  # torch leaves these two without types
+        hooked.register_load_state_dict_pre_hook(SwapOnEval._before_parent_load)
+        hooked.register_load_state_dict_post_hook(SwapOnEval._after_parent_load)
+        self._was_applied = False
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -51,13 +54,19 @@ class SwapOnEval(nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         applied = self._swap.depth > 0
         self._run.restore()
-        result = self.module.load_state_dict(*args, **kwargs)
-        if applied:
-            self._run.apply(self._average)
-        return result
+        try:
+            return self.module.load_state_dict(*args, **kwargs)
+        finally:
+            if applied:
+                self._run.apply(self._average)
 
     def _before_parent_load(self, state: dict[str, Any], prefix: str, *_: object) -> None:
         """A parent's load goes on into `module` by that name."""
+        self._was_applied = self._swap.depth > 0
         self._run.restore()
         for key, value in [(key, state.pop(key)) for key in list(state) if key.startswith(prefix)]:
             state[f"{prefix}module.{key.removeprefix(prefix)}"] = value
+
+    def _after_parent_load(self, *_: object) -> None:
+        if self._was_applied:
+            self._run.apply(self._average)
