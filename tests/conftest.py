@@ -8,6 +8,8 @@ import pytest
 import polyak
 from daemons import Daemon
 
+tempfile.gettempdir()  # remembered now, before a test points TMPDIR at a folder that goes away
+
 
 @pytest.fixture(autouse=True)
 def temp(monkeypatch):

@@ -166,7 +166,8 @@ enum polyak_status polyak_run_reset(struct polyak_run *run, const char *average,
  * will never be folded. Works without a daemon too, with fewer fields. */
 enum polyak_status polyak_run_status(struct polyak_run *run, char **json);
 
-/* Sends the tensors with POLYAK_ROLE_ONCE. Needed only before a load or a set that precedes the first update.
+/* Sends the tensors with POLYAK_ROLE_ONCE. The first update does it, unless a load or a set comes earlier and
+ * needs this.
  */
 enum polyak_status polyak_run_send_once(struct polyak_run *run, const void *const *addresses);
 

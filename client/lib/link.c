@@ -286,6 +286,8 @@ enum status link_wait_locked(struct link *link, struct patience *patience, const
                              struct error *err)
 {
     TRY(patience_check(patience, awaited, link->endpoint, err));
+    if (patience->is_moot && patience->is_moot(patience->context))
+        return error_set(err, STATUS_END, "the run is closed");
     uint64_t replies = link->replies;
     uint64_t before_ms = host_now_ms();
     link_sleep_locked(link, WAIT_SLICE_MS);

@@ -16,6 +16,9 @@ struct patience {
     uint64_t timeout_ms;
     uint64_t deadline_ms;
     const atomic_bool *interrupted;
+    /* Optional: a wait on a link ends with STATUS_END once this is true. Called with its lock held. */
+    bool (*is_moot)(void *context);
+    void *context;
 };
 
 struct patience patience_start(uint64_t timeout_ms, const atomic_bool *interrupted);

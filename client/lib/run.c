@@ -106,6 +106,7 @@ static enum status take_up(struct polyak_run *run, const struct call *call, stru
     TRY(run_read_timeline(run, call, &ledger, err));
     run->timeline = call->reply->timeline->timeline;
     run->schedule = ledger.schedule;
+    run->loading = call->reply->timeline->loading;
     run->folded_step = ledger_folded_step(&ledger, &run->averages);
     for (size_t i = 0; i < run->averages.count; i++)
         run->needs_seed |= run->averages.items[i].rule.seeded && ledger.schedule.phase == PHASE_FRESH;

@@ -52,6 +52,7 @@ struct polyak_run {
     struct slot *open;
     bool *filled;             /* by tensor, for the open slot */
     _Atomic size_t nonfinite; /* the first such tensor in the open slot, or SIZE_MAX */
+    bool loading;             /* a load may have been left half done */
     bool needs_seed, needs_once, closed;
 
     /* Guarded by the link's lock. */
@@ -110,5 +111,5 @@ enum status run_restart(struct polyak_run *run, const struct restart *restart, s
 void run_end_meters(struct polyak_run *run);
 
 /* run_load.c */
-/* A public call of its own. */
-enum status run_send_once(struct polyak_run *run, const void *const *addresses, struct error *err);
+enum status run_send_once(struct polyak_run *run, const void *const *addresses,
+                          const struct patience *entered, struct error *err);

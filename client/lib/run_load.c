@@ -18,7 +18,9 @@ struct load {
     json_t *body;
 };
 
-static enum status load_new(struct polyak_run *run, struct load **load, struct error *err)
+/* `entered` is the patience of a public call that is under way, or NULL to begin one. */
+static enum status load_new(struct polyak_run *run, const struct patience *entered, struct load **load,
+                            struct error *err)
 {
     *load = calloc(1, sizeof **load);
     if (!*load)
@@ -26,7 +28,10 @@ static enum status load_new(struct polyak_run *run, struct load **load, struct e
     (*load)->run = run;
     for (size_t i = 0; i < MAX_AVERAGES; i++)
         (*load)->files[i].fd = -1;
-    TRY(run_enter(run, &(*load)->patience, err));
+    if (entered)
+        (*load)->patience = *entered;
+    else
+        TRY(run_enter(run, &(*load)->patience, err));
     return run_sync(run, &(*load)->ledger, &(*load)->patience, err);
 }
 
@@ -220,7 +225,7 @@ enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clo
                                          const struct polyak_values *values, size_t count, bool strict)
 {
     struct load *load;
-    enum status status = load_new(run, &load, api_error());
+    enum status status = load_new(run, NULL, &load, api_error());
     if (status == STATUS_OK) {
         load->strict = strict;
         status = prepare_state(load, clocks, values, count, api_error());
@@ -231,7 +236,7 @@ enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clo
 enum polyak_status polyak_run_load(struct polyak_run *run, const char *folder, bool strict)
 {
     struct load *load;
-    enum status status = load_new(run, &load, api_error());
+    enum status status = load_new(run, NULL, &load, api_error());
     if (status == STATUS_OK) {
         load->strict = strict;
         status = prepare_folder(load, folder, api_error());
@@ -243,7 +248,7 @@ enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_
                                     const char *const *rules, size_t count, int64_t step)
 {
     struct load *load;
-    enum status status = load_new(run, &load, api_error());
+    enum status status = load_new(run, NULL, &load, api_error());
     for (size_t i = 0; status == STATUS_OK && i < count; i++)
         status = prepare_set(load, values, i, step, rules ? rules[i] : NULL, api_error());
     return finish_restoring(run, load, status);
@@ -254,16 +259,19 @@ enum polyak_status polyak_run_set(struct polyak_run *run, const struct polyak_va
     return polyak_run_adopt(run, values, NULL, 1, step);
 }
 
-enum status run_send_once(struct polyak_run *run, const void *const *addresses, struct error *err)
+enum status run_send_once(struct polyak_run *run, const void *const *addresses,
+                          const struct patience *entered, struct error *err)
 {
     struct load *load;
-    enum status status = load_new(run, &load, err);
+    enum status status = load_new(run, entered, &load, err);
     if (status == STATUS_OK)
         status = prepare_once(load, addresses, err);
-    return load_finish(load, status, err);
+    TRY(load_finish(load, status, err));
+    run->needs_once = false;
+    return STATUS_OK;
 }
 
 enum polyak_status polyak_run_send_once(struct polyak_run *run, const void *const *addresses)
 {
-    return api_result(run_send_once(run, addresses, api_error()));
+    return api_result(run_send_once(run, addresses, NULL, api_error()));
 }

@@ -22,6 +22,8 @@ static enum status begin_load(struct polyak_run *run, const struct restart *rest
         return error_set(err, STATUS_NO_MEMORY, "there is no room for the saved meters");
     enum status status = link_call(run->link, REQUEST(LOAD, load, &load), &meters, NULL, patience, err);
     zmq_msg_close(&meters);
+    /* A refusal has changed nothing, but a wait that was broken off may have. */
+    run->loading |= status == STATUS_OK || status == STATUS_INTERRUPTED || status == STATUS_TIMEOUT;
     return status;
 }
 
@@ -36,12 +38,13 @@ static enum status overwrite(struct polyak_run *run, const struct restart *resta
     return STATUS_OK;
 }
 
-static enum status switch_timeline(struct polyak_run *run, const struct ledger *ledger, struct call *call,
-                                   const struct patience *patience, struct error *err)
+static enum status switch_timeline(struct polyak_run *run, const struct ledger *ledger, bool ends_load,
+                                   struct call *call, const struct patience *patience, struct error *err)
 {
     struct wire_ledger storage;
     Polyak__Restart restart = POLYAK__RESTART__INIT;
     restart.timeline = run->timeline;
+    restart.ends_load = ends_load;
     restart.ledger = wire_from_ledger(&storage, ledger, &run->averages);
     /* Not to be interrupted: the writer must know which timeline it is on. */
     struct patience firm = patience_start(patience->timeout_ms, NULL);
@@ -54,14 +57,16 @@ enum status run_restart(struct polyak_run *run, const struct restart *restart, s
                         struct error *err)
 {
     const struct ledger *ledger = restart->ledger;
-    if (restart->upload_count > 0 || restart->meters)
+    bool loads = restart->upload_count > 0 || restart->meters;
+    if (loads)
         TRY(overwrite(run, restart, patience, err));
     struct call call = {0};
-    enum status status = switch_timeline(run, ledger, &call, patience, err);
+    enum status status = switch_timeline(run, ledger, loads, &call, patience, err);
     pthread_mutex_lock(&run->link->lock);
     if (status == STATUS_OK) {
         run->timeline = call.reply->timeline->timeline;
         run->schedule = ledger->schedule;
+        run->loading = false;
         run->folded_step = ledger_folded_step(ledger, &run->averages);
     } else if (call.pending) {
         run_fail_locked(run, err);

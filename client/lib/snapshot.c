@@ -14,6 +14,9 @@ static enum status plan_locked(const struct polyak_run *run, int64_t step, struc
                                struct error *err)
 {
     *planned = (struct slot){.schedule = run->schedule, .seed = step == POLYAK_SEED};
+    if (!planned->seed && run->loading)
+        return error_set(err, STATUS_NO_VALUE,
+                         "a load into run '%s' was interrupted; repeat it, or reset the run", run->name);
     if (!planned->seed && run->needs_seed)
         return error_set(err, STATUS_INVALID,
                          "run '%s' has an average with init=attach; update it with POLYAK_SEED first",
@@ -65,7 +68,7 @@ static enum status begin_locked(struct polyak_run *run, int64_t step, struct pat
             run->open = slot;
             return STATUS_OK;
         }
-        if (run->skips && !planned.seed) {
+        if (run->skips && !planned.seed && (status == STATUS_OK || status == STATUS_DISCONNECTED)) {
             planned.schedule.owed = planned.due;
             planned.schedule.skipped++;
             break;
@@ -195,9 +198,8 @@ static enum status update(struct polyak_run *run, int64_t step, const void *cons
     if (run->needs_once && step != POLYAK_SEED)
         TRY(is_due(run, step, &due, err));
     if (due) {
-        TRY(run_send_once(run, addresses, err));
+        TRY(run_send_once(run, addresses, &patience, err));
         patience_renew(&patience);
-        run->needs_once = false;
     }
     TRY(begin(run, step, &patience, err));
     if (!run->open)

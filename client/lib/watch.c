@@ -75,6 +75,13 @@ static bool has_seen(const struct polyak_watch *watch, const Polyak__Label *labe
            label->step == watch->query.step;
 }
 
+static bool is_over_locked(void *context)
+{
+    const struct polyak_watch *watch = context;
+    const Polyak__Reply *reply = watch->closing.reply;
+    return reply && reply->body_case == POLYAK__REPLY__BODY_LABEL && has_seen(watch, reply->label);
+}
+
 static bool same_timeline(const Polyak__Label *a, const Polyak__Label *b)
 {
     return a->table == b->table && a->timeline == b->timeline;
@@ -108,13 +115,14 @@ static enum status ask_next(struct polyak_watch *watch, struct polyak_version **
 }
 
 /* One round of asking. It gives up on a silent daemon early, so that the caller sees an announcement soon. */
-static enum status try_next(struct polyak_watch *watch, bool lost, struct polyak_version **version,
+static enum status try_next(struct polyak_watch *watch, unsigned losses, struct polyak_version **version,
                             struct outlook *outlook, struct patience *patience, struct error *err)
 {
     *outlook = (struct outlook){0};
-    if (!watch->daemon || lost)
+    if (!watch->daemon || losses)
         TRY(find_daemon(watch, patience, err));
-    struct patience brief = patience_start(PING_MS, patience->interrupted);
+    struct patience brief =
+        patience_start(PING_MS * (uint64_t)(losses < 10 ? losses / 2 + 1 : 5), patience->interrupted);
     if (link_connect(watch->daemon->link, &brief, err) == STATUS_TIMEOUT)
         return error_set(err, STATUS_DISCONNECTED, "the daemon at %s does not answer",
                          watch->daemon->link->endpoint);
@@ -136,23 +144,28 @@ static enum status next_version(struct polyak_watch *watch, struct polyak_versio
     struct patience patience;
     *version = NULL;
     TRY(client_enter(watch->client, &patience, err));
-    for (bool lost = false;;) {
+    patience.is_moot = is_over_locked;
+    patience.context = watch;
+    /* `losses` counts the rounds in a row that found no daemon, or in the end no run. */
+    for (unsigned losses = 0;;) {
         Polyak__Label final = POLYAK__LABEL__INIT;
         bool closed = final_label(watch, &final);
         if (closed && has_seen(watch, &final))
             return error_set(err, STATUS_END, "run '%s' is closed", watch->query.run);
-        if (closed && lost)
+        if (closed && losses > 1)
             return error_set(
                 err, STATUS_DISCONNECTED,
                 "run '%s' closed at step %" PRId64 ", and its daemon ended before this watcher asked "
                 "for that version; export it from the trainer, or use a daemon that outlives the job",
                 watch->query.run, final.step);
         struct outlook outlook;
-        enum status status = try_next(watch, lost, version, &outlook, &patience, err);
+        enum status status = try_next(watch, losses, version, &outlook, &patience, err);
         /* A run that went on after it closed has a new end to announce. */
         if (closed && (outlook.writer_alive || (*version && !same_timeline(&(*version)->label, &final))))
             listen_for_close(watch);
-        lost = status == STATUS_DISCONNECTED || (status == STATUS_NOT_FOUND && (lost || !watch->daemon));
+        bool lost =
+            status == STATUS_DISCONNECTED || (status == STATUS_NOT_FOUND && (losses || !watch->daemon));
+        losses = lost ? losses + 1 : 0;
         if (status != STATUS_AGAIN && !lost)
             return status;
         if (outlook.writer_alive)

@@ -1,7 +1,9 @@
 #include "daemon/average/freeze.h"
 
+#include "proto/convert.h"
 #include "proto/finite.h"
 
+#include <math.h>
 #include <string.h>
 
 struct version_key version_key_now(const struct state *state, size_t average, enum dtype floats,
@@ -45,6 +47,16 @@ static bool convert_finite(const struct kernels *kernels, enum dtype to, char *o
     return finite;
 }
 
+/* A copied tensor may hold Inf of its own, as a mask does; only one that the conversion made is wrong. */
+static const struct tensor *find_made_inf(const struct layout *layout, const struct lane *span, enum dtype to,
+                                          const char *out, enum dtype from, const char *in)
+{
+    for (size_t i = 0; i < span->end - span->begin; i++)
+        if (!isfinite(scalar_load(to, out, i)) && isfinite(scalar_load(from, in, i)))
+            return layout_tensor_at(layout, span->section, span->begin + i);
+    return NULL;
+}
+
 void freeze_run_lane(struct freeze *freeze, const struct state *state, const struct kernels *kernels,
                      size_t lane)
 {
@@ -67,6 +79,8 @@ void freeze_run_lane(struct freeze *freeze, const struct state *state, const str
     if (!finite && role == ROLE_AVERAGE)
         freeze->nonfinite[lane] =
             placement_blame(&freeze->placement, state->layout, span->section, freeze->out, begin, end);
+    else if (!finite && from != to)
+        freeze->nonfinite[lane] = find_made_inf(state->layout, span, to, freeze->out + begin, from, in);
 }
 
 const struct tensor *freeze_overflow(const struct freeze *freeze)

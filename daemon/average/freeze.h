@@ -34,5 +34,5 @@ void freeze_init(struct freeze *freeze, const struct state *state, const struct 
 /* Any thread. */
 void freeze_run_lane(struct freeze *freeze, const struct state *state, const struct kernels *kernels,
                      size_t lane);
-/* Once every lane has run: an averaged tensor that is not finite in the version's dtype, or NULL. */
+/* Once every lane has run: a tensor that is too large for the version's dtype, or NULL. */
 const struct tensor *freeze_overflow(const struct freeze *freeze);

@@ -50,7 +50,13 @@ static void begin_timeline(struct state *state)
 
 void state_inherit(struct state *state)
 {
-    ledger_inherit(&state->book.ledger, state->averages);
+    struct book *book = &state->book;
+    ledger_inherit(&book->ledger, state->averages);
+    /* A load that was cut short in an empty run has damaged nothing. */
+    if (book->ledger.schedule.phase == PHASE_FRESH) {
+        book->has_once &= !mask_has(book->loading, PART_ONCE);
+        book->loading = 0;
+    }
     begin_timeline(state);
 }
 

@@ -34,7 +34,6 @@ enum status handle_write(const struct request *request, struct error *err)
 
 static enum status written_parts(const struct run *run, uint32_t *written, struct error *err)
 {
-    *written = 0;
     for (size_t i = 0; i <= PART_ONCE; i++) {
         if (!mask_has(run->state.book.loading, i) || run->loads[i].filled_bytes != run->state.parts[i].bytes)
             continue;
@@ -51,15 +50,15 @@ enum status handle_restart(const struct request *request, struct error *err)
     const Polyak__Restart *restart = request->message->restart;
     struct run *run = request->run;
     struct ledger ledger;
-    uint32_t written;
+    uint32_t written = 0;
     TRY(run_check_timeline(run, restart->timeline, err));
     TRY(run_check_idle(run, err));
     TRY(wire_to_ledger(&ledger, restart->ledger, &run->averages, err));
-    TRY(written_parts(run, &written, err));
-    /* A reset after an interrupted load must not bring in that load's meters. */
-    if (written != run->state.book.loading)
-        metering_cancel_load(&run->metering);
+    if (restart->ends_load)
+        TRY(written_parts(run, &written, err));
     TRY(state_restart(&run->state, &ledger, written, err));
+    if (!restart->ends_load)
+        metering_cancel_load(&run->metering);
     metering_begin_timeline(run);
     run->yield_until_ms = 0;
     run_send_timeline(run, request->message->id);

@@ -128,6 +128,7 @@ static enum status serve(struct request *request, const struct peer *peer, size_
         return error_set(err, STATUS_PROTOCOL, "the request has no body that this daemon knows; upgrade it");
     TRY(find_session(request, peer, err));
     request->session->seen_ms = uv_now(request->server->loop);
+    request->session->used |= kind != POLYAK__REQUEST__BODY_HELLO;
     request->run = request->session->run;
     if (routes[kind].for_writer && !request->run)
         return error_set(err, STATUS_INVALID, "this client writes no run; attach first");

@@ -155,6 +155,7 @@ void run_send_timeline(const struct run *run, uint64_t id)
     Polyak__Timeline timeline = POLYAK__TIMELINE__INIT;
     timeline.timeline = run->state.book.timeline;
     timeline.ledger = wire_from_ledger(&storage, &run->state.book.ledger, &run->averages);
+    timeline.loading = run->state.book.loading != 0;
     timeline.slots_segment = run->slots.segment.id;
     timeline.state_segment = run->state_segment.id;
     Polyak__Reply reply = reply_for(NULL);

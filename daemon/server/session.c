@@ -10,6 +10,12 @@
 enum status session_new(struct server *server, const struct peer *peer, struct session **session,
                         struct error *err)
 {
+    /* A client repeats its Hello while no daemon listens, and they all arrive together. */
+    for (size_t i = 0; i < server->session_count; i++) {
+        *session = server->sessions[i];
+        if (!(*session)->used && !(*session)->handoff && memcmp(&(*session)->peer, peer, sizeof *peer) == 0)
+            return STATUS_OK;
+    }
     if (server->session_count == MAX_SESSIONS)
         return error_set(err, STATUS_LIMIT, "the daemon has %d clients, which is the limit", MAX_SESSIONS);
     *session = calloc(1, sizeof **session);

@@ -13,6 +13,7 @@ struct session {
     uint64_t id;
     struct peer peer;
     uint64_t seen_ms;
+    bool used; /* for more than its Hello */
     struct handoff *handoff;
     struct run *run; /* the one that it writes */
     struct read reads[MAX_READS_PER_SESSION];

@@ -128,6 +128,7 @@ class Run(RunMeters):
         arguments = (self.name.encode(), _average(average), _versions.fetch_options(dtype))
 
         def work(run: Any) -> T:
+            self._writer.refresh_once()
             lib.polyak_run_flush(run)
             with _versions.opened(lib.polyak_fetch, self._client.handle, *arguments) as version:
                 return use(version)
@@ -149,8 +150,7 @@ class Run(RunMeters):
 
     def load_into(self, model: Any, average: str) -> int:
         """Copies the average into a model for good, and returns its step."""
-        if model is self._model.source.model:
-            self._swap.check_not_applied("load an average into it for good")
+        self._swap.check_free_to_load(model)
         self.wait()
 
         def fetch(dtype: str | None, as_torch: bool) -> Version:
