@@ -22,13 +22,17 @@
 #define MAX_SERIES 128
 /* A series of scores keeps one point fewer than this. */
 #define MAX_POINTS 1025
+/* The meters, as they are kept beside the averages against the daemon's death, and how often. */
+#define MAX_KEPT_METER_BYTES (UINT64_C(32) << 20)
+#define KEEP_METERS_MS 500
 #define MAX_PARAMETER_BYTES ((size_t)1 << 20)
 /* Meter events in one message, and waiting in a trainer; and console lines waiting there. */
 #define MAX_BATCH_EVENTS 4096
 #define MAX_QUEUED_EVENTS 1000000
 #define MAX_CONSOLE_BYTES ((size_t)1 << 20)
 
-#define MAX_RUNS 256
+#define MAX_RUNS 1024
+#define MAX_KEYS 4096
 #define MAX_SESSIONS 1024
 #define MAX_READS_PER_SESSION 16
 #define MAX_WATCHES_PER_SESSION 16

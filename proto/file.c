@@ -89,7 +89,7 @@ enum status draft_write(const struct draft *draft, const void *bytes, size_t len
                                                            : error_errno(err, "write", draft->target.chars);
 }
 
-static bool sync_folder(const char *folder)
+bool folder_sync(const char *folder)
 {
     /* A folder that cannot be read, or a file system that cannot sync one, is no reason to fail. */
     int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -113,7 +113,7 @@ enum status draft_publish(struct draft *draft, struct error *err)
     if (rename(draft->temporary.chars, draft->target.chars) != 0)
         return error_errno(err, "write", draft->target.chars);
     draft->temporary.chars[0] = '\0';
-    return sync_folder(draft->folder.chars) ? STATUS_OK
+    return folder_sync(draft->folder.chars) ? STATUS_OK
                                             : error_errno(err, "sync the folder of", draft->target.chars);
 }
 

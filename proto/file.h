@@ -17,6 +17,9 @@ enum status path_join(struct path *path, const char *folder, const char *name, s
 /* Makes the folder, and those above it. */
 enum status folder_make(const char *folder, struct error *err);
 
+/* Makes its entries last. False, with errno set, if that fails. */
+bool folder_sync(const char *folder);
+
 struct draft {
     int fd;
     struct path target, folder;

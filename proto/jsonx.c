@@ -2,6 +2,7 @@
 
 #include "proto/text.h"
 
+#include <errno.h>
 #include <math.h>
 
 static void abandon(json_t **container)
@@ -32,6 +33,11 @@ json_t *jsonx_step(int64_t step)
     return step < 0 ? json_null() : json_integer(step);
 }
 
+json_t *jsonx_range(bool exists, int64_t first, int64_t last)
+{
+    return exists ? json_pack("[II]", (json_int_t)first, (json_int_t)last) : json_null();
+}
+
 json_t *jsonx_real(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();
@@ -50,4 +56,14 @@ json_t *jsonx_text(const char *text)
         return json_string(text);
     text_escape(escaped, sizeof escaped, text);
     return json_string(escaped);
+}
+
+enum status jsonx_parse(const char *text, size_t bytes, size_t flags, const char *complaint, json_t **json,
+                        struct error *err)
+{
+    errno = 0;
+    *json = json_loadb(text, bytes, flags, NULL);
+    if (*json)
+        return STATUS_OK;
+    return errno == ENOMEM ? error_no_memory(err) : error_set(err, STATUS_INVALID, "%s", complaint);
 }

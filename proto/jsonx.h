@@ -2,7 +2,10 @@
  * and later calls pass that on. Each call takes over its value. Any thread. */
 #pragma once
 
+#include "proto/status.h"
+
 #include <jansson.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 void jsonx_put(json_t **object, const char *key, json_t *value);
@@ -11,8 +14,15 @@ void jsonx_append(json_t **array, json_t *value);
 
 /* null for a negative step. */
 json_t *jsonx_step(int64_t step);
+/* [first, last], or null unless it `exists`. */
+json_t *jsonx_range(bool exists, int64_t first, int64_t last);
 /* null for NaN and Inf. A "number" is an integer if it is whole. */
 json_t *jsonx_real(double value);
 json_t *jsonx_number(double value);
 /* A path or the like, which may not be UTF-8: escaped if it must be. */
 json_t *jsonx_text(const char *text);
+
+/* Parses, and tells a lack of memory, which jansson often reports as bad syntax, from text that is bad. That
+ * gives STATUS_INVALID and the message `complaint`. */
+enum status jsonx_parse(const char *text, size_t bytes, size_t flags, const char *complaint, json_t **json,
+                        struct error *err);

@@ -6,7 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const role_names[ROLE_COUNT] = {"average", "copy", "once"};
+const char *role_name(enum role role)
+{
+    static const char *const names[ROLE_COUNT] = {"average", "copy", "once"};
+    return names[role];
+}
 
 struct shape_text shape_text(size_t ndim, const int64_t *shape)
 {
@@ -251,8 +255,8 @@ static enum status compare_tensors(const struct tensor *held, const struct tenso
                          "tensor '%s' was %s %s with the role %s, and is now %s %s with "
                          "the role %s",
                          held->name, dtype_name(held->dtype), shape_text(held->ndim, held->shape).chars,
-                         role_names[held->role], dtype_name(offered->dtype),
-                         shape_text(offered->ndim, offered->shape).chars, role_names[offered->role]);
+                         role_name(held->role), dtype_name(offered->dtype),
+                         shape_text(offered->ndim, offered->shape).chars, role_name(offered->role));
     if (held->owner != offered->owner || !same_shard(held, offered))
         return error_set(err, STATUS_MISMATCH, "tensor '%s' is now tied or sharded differently", held->name);
     return STATUS_OK;

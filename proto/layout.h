@@ -15,6 +15,8 @@ enum role {
     ROLE_COUNT,
 };
 
+const char *role_name(enum role role);
+
 #define MAX_SECTIONS (ROLE_COUNT * DTYPE_COUNT)
 
 /* What a user says about a tensor. Borrowed, and unchecked. */

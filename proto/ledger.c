@@ -30,6 +30,7 @@ void ledger_reset(struct ledger *ledger, const struct averages *averages, uint32
 {
     struct schedule *schedule = &ledger->schedule;
     if (mask == averages_mask(averages) && !keep) {
+        schedule->lost = (struct losses){0};
         /* An earlier trainer's step means nothing to this one. */
         if (schedule->phase == PHASE_INHERITED)
             schedule->step = NO_STEP;
@@ -58,7 +59,8 @@ uint32_t ledger_restore(struct ledger *ledger, const struct averages *averages, 
     *schedule = (struct schedule){.step = saved->schedule.step,
                                   .phase = saved->schedule.phase,
                                   .skipped = schedule->skipped,
-                                  .rejected = schedule->rejected};
+                                  .rejected = schedule->rejected,
+                                  .lost = saved->schedule.lost};
     uint32_t found = 0;
     for (size_t i = 0; i < averages->count; i++) {
         int from = averages_index(saved_averages, averages->items[i].name);

@@ -20,6 +20,7 @@ proto_lib = static_library(
     'host.c',
     'ipc.c',
     'jsonx.c',
+    'keys.c',
     'layout.c',
     'ledger.c',
     'local.c',

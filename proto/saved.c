@@ -32,11 +32,14 @@ static json_t *from_average(const struct ledger *ledger, const struct average *a
 
 json_t *saved_from_ledger(const struct ledger *ledger, const struct averages *averages)
 {
+    const struct losses *lost = &ledger->schedule.lost;
     json_t *list = json_array();
     for (size_t i = 0; i < averages->count; i++)
         jsonx_append(&list, from_average(ledger, &averages->items[i], i));
-    return json_pack("{s:I, s:s, s:o}", "step", (json_int_t)ledger->schedule.step, "phase",
-                     phase_names[ledger->schedule.phase], "averages", list);
+    return json_pack("{s:I, s:s, s:{s:I, s:I, s:I}, s:o}", "step", (json_int_t)ledger->schedule.step, "phase",
+                     phase_names[ledger->schedule.phase], "lost", "count", (json_int_t)lost->count,
+                     "first_step", (json_int_t)lost->first_step, "last_step", (json_int_t)lost->last_step,
+                     "averages", list);
 }
 
 static enum status to_average(json_t *entry, struct averages *averages, struct ledger *ledger,
@@ -70,14 +73,18 @@ static enum status to_average(json_t *entry, struct averages *averages, struct l
 enum status saved_to_ledger(json_t *body, struct averages *averages, struct ledger *ledger, struct error *err)
 {
     json_int_t step;
+    json_int_t lost[3] = {0};
     const char *phase;
     json_t *list;
-    if (json_unpack(body, "{s:I, s:s, s:o}", "step", &step, "phase", &phase, "averages", &list) != 0 ||
+    if (json_unpack(body, "{s:I, s:s, s?{s:I, s:I, s:I}, s:o}", "step", &step, "phase", &phase, "lost",
+                    "count", &lost[0], "first_step", &lost[1], "last_step", &lost[2], "averages",
+                    &list) != 0 ||
         json_array_size(list) == 0)
         return error_set(err, STATUS_INVALID, "the step, the phase or the averages are missing");
     averages->count = 0;
     ledger_init(ledger, averages);
     ledger->schedule.step = step;
+    ledger->schedule.lost = (struct losses){(uint64_t)lost[0], lost[1], lost[2]};
     ledger->schedule.phase = index_of(phase_names, PHASE_COUNT, phase);
     for (size_t i = 0; i < json_array_size(list); i++)
         TRY(to_average(json_array_get(list, i), averages, ledger, err));
@@ -130,7 +137,10 @@ static enum status open_seal(json_t *sealed, json_t **body, struct error *err)
 
 enum status saved_unseal(const char *text, json_t **body, struct error *err)
 {
-    json_t *sealed = json_loads(text, JSON_REJECT_DUPLICATES, NULL);
+    json_t *sealed;
+    *body = NULL;
+    TRY(jsonx_parse(text, strlen(text), JSON_REJECT_DUPLICATES, "it is damaged, or was not written by Polyak",
+                    &sealed, err));
     enum status status = open_seal(sealed, body, err);
     *body = status == STATUS_OK ? json_incref(*body) : NULL;
     json_decref(sealed);

@@ -1,6 +1,7 @@
 #include "proto/schedule.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static int64_t larger(int64_t a, int64_t b)
 {
@@ -118,12 +119,20 @@ enum status schedule_offer(struct schedule *schedule, const struct averages *ave
     return STATUS_OK;
 }
 
+bool schedule_equal(const struct schedule *a, const struct schedule *b)
+{
+    return a->step == b->step && a->phase == b->phase && a->owed == b->owed && a->floating == b->floating &&
+           memcmp(a->origin, b->origin, sizeof a->origin) == 0 && a->skipped == b->skipped &&
+           a->rejected == b->rejected && memcmp(&a->lost, &b->lost, sizeof a->lost) == 0;
+}
+
 enum status schedule_check(const struct schedule *schedule, const struct averages *averages,
                            struct error *err)
 {
     bool valid = schedule->step >= NO_STEP && schedule->step <= MAX_STEP && schedule->phase < PHASE_COUNT &&
                  !((schedule->owed | schedule->floating) & ~averages_mask(averages)) &&
-                 schedule->skipped <= MAX_STEP && schedule->rejected <= MAX_STEP;
+                 schedule->skipped <= MAX_STEP && schedule->rejected <= MAX_STEP &&
+                 schedule->lost.count <= MAX_STEP;
     for (size_t i = 0; i < averages->count; i++)
         valid &= schedule->origin[i] >= -MAX_STEP && schedule->origin[i] <= MAX_STEP;
     return valid ? STATUS_OK : error_set(err, STATUS_INVALID, "the schedule has a value out of range");

@@ -16,6 +16,12 @@ enum phase {
     PHASE_COUNT,
 };
 
+/* Snapshots that went with a daemon's state, and the steps that they lie within. */
+struct losses {
+    uint64_t count;
+    int64_t first_step, last_step;
+};
+
 struct schedule {
     int64_t step; /* the last one offered, or NO_STEP */
     uint32_t phase;
@@ -23,6 +29,7 @@ struct schedule {
     uint32_t floating;            /* averages with start=now that have not seen a step yet */
     int64_t origin[MAX_AVERAGES]; /* an average's time is the step minus this */
     uint64_t skipped, rejected;
+    struct losses lost; /* stays with the averages: through saves and loads, until a full reset */
 };
 
 void schedule_init(struct schedule *schedule, const struct averages *averages);
@@ -34,6 +41,8 @@ enum status schedule_offer(struct schedule *schedule, const struct averages *ave
 
 /* Restarts one average's time at the present step, or at its rule's start if that is still to come. */
 void schedule_start_now(struct schedule *schedule, const struct averages *averages, size_t index);
+
+bool schedule_equal(const struct schedule *a, const struct schedule *b);
 
 /* For a schedule that came from outside. */
 enum status schedule_check(const struct schedule *schedule, const struct averages *averages,

@@ -128,13 +128,19 @@ enum status source_read(void *context, uint64_t offset, void *chunk, size_t byte
     return STATUS_OK;
 }
 
-enum status source_check(const struct source *source, struct error *err)
+enum status source_check_complete(const struct source *source, struct error *err)
 {
     for (size_t i = 0; i < source->layout->tensor_count; i++) {
         const struct tensor *tensor = &source->layout->tensors[i];
         if (placement_holds(&source->placement, tensor) && !source->entries[tensor->owner].present)
             return error_set(err, STATUS_MISMATCH, "it lacks the tensor '%s'", tensor->name);
     }
+    return STATUS_OK;
+}
+
+enum status source_check(const struct source *source, struct error *err)
+{
+    TRY(source_check_complete(source, err));
     alignas(64) char chunk[65536];
     for (uint64_t done = 0; done < source->placement.bytes; done += sizeof chunk) {
         uint64_t left = source->placement.bytes - done;

@@ -32,7 +32,9 @@ enum status source_add_memory(struct source *source, const struct tensor_spec *s
                               struct error *err);
 enum status source_add_file(struct source *source, const struct tensor_file *file, struct error *err);
 
-/* Checks that no tensor is missing, and reads everything once to look for NaN and Inf. */
+/* Checks that no tensor is missing. */
+enum status source_check_complete(const struct source *source, struct error *err);
+/* The same, and reads everything once to look for NaN and Inf. */
 enum status source_check(const struct source *source, struct error *err);
 
 /* Reads `bytes` of the block from `offset`; both are multiples of 64. `context` is the source. */

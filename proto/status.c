@@ -31,6 +31,7 @@ const char *status_name(enum status status)
         [STATUS_END] = "end",
         [STATUS_AGAIN] = "again",
         [STATUS_NO_SESSION] = "no_session",
+        [STATUS_DENIED] = "denied",
     };
     return (unsigned)status < STATUS_COUNT ? names[status] : "unknown";
 }

@@ -25,6 +25,8 @@ enum status {
     /* Wire only: libpolyak acts on these and never returns them. */
     STATUS_AGAIN = 18,
     STATUS_NO_SESSION = 19,
+    /* Public again. */
+    STATUS_DENIED = 20,
     STATUS_COUNT,
 };
 

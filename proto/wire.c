@@ -112,6 +112,7 @@ bool wire_configure(void *socket)
         {ZMQ_SNDHWM, 128},
         {ZMQ_RCVHWM, 64},
         {ZMQ_LINGER, 250},
+        {ZMQ_HANDSHAKE_IVL, LEASE_MS},
         {ZMQ_TCP_KEEPALIVE, 1},
         {ZMQ_TCP_KEEPALIVE_IDLE, 60},
         {ZMQ_TCP_KEEPALIVE_INTVL, 10},
@@ -215,6 +216,9 @@ Polyak__Schedule wire_from_schedule(const struct schedule *schedule, const struc
     message.n_origin = averages->count;
     message.skipped = schedule->skipped;
     message.rejected = schedule->rejected;
+    message.lost = schedule->lost.count;
+    message.first_lost = schedule->lost.first_step;
+    message.last_lost = schedule->lost.last_step;
     return message;
 }
 
@@ -231,6 +235,7 @@ enum status wire_to_schedule(struct schedule *schedule, const Polyak__Schedule *
         .floating = message->floating,
         .skipped = message->skipped,
         .rejected = message->rejected,
+        .lost = {message->lost, message->first_lost, message->last_lost},
     };
     memcpy(schedule->origin, message->origin, averages->count * sizeof(int64_t));
     return schedule_check(schedule, averages, err);

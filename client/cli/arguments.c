@@ -12,6 +12,8 @@ static const struct row {
     [FLAG_ENDPOINT] = {"--endpoint", NULL, "ENDPOINT",
                        "ipc://PATH or tcp://HOST:PORT (default: $POLYAK_ENDPOINT, "
                        "else your local daemons)"},
+    [FLAG_KEY] = {"--key", NULL, "FILE",
+                  "your .key file, for a protected TCP endpoint (default: $POLYAK_KEY)"},
     [FLAG_TIMEOUT] = {"--timeout", NULL, "SECONDS",
                       "give up after this long without progress (default: 10; 60 with --min-step)"},
     [FLAG_JSON] = {"--json", NULL, NULL, "print JSON instead of a table"},

@@ -11,6 +11,7 @@ enum {
 
 enum flag {
     FLAG_ENDPOINT,
+    FLAG_KEY,
     FLAG_TIMEOUT,
     FLAG_JSON,
     FLAG_OUTPUT,
@@ -20,7 +21,7 @@ enum flag {
 };
 
 #define FLAG(name) (1U << FLAG_##name)
-#define CLIENT_FLAGS (FLAG(ENDPOINT) | FLAG(TIMEOUT))
+#define CLIENT_FLAGS (FLAG(ENDPOINT) | FLAG(KEY) | FLAG(TIMEOUT))
 
 struct invocation {
     const struct command *command;
@@ -39,7 +40,8 @@ struct command {
     int (*run)(const struct invocation *call); /* gives the exit code */
 };
 
-extern const struct command command_status, command_top, command_meters, command_fetch, command_rm;
+extern const struct command command_status, command_top, command_meters, command_fetch, command_rm,
+    command_keygen, command_verify;
 
 /* main.c */
 /* Whether SIGINT or SIGTERM has come. */

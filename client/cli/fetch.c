@@ -40,6 +40,11 @@ static int run(const struct invocation *call)
     progress_end(&progress);
     if (status == POLYAK_OK)
         report(version);
+    if (status == POLYAK_OK && polyak_version_lost(version) > 0)
+        fprintf(stderr,
+                "polyak: this average is stale: it lacks %" PRIu64
+                " snapshots that were lost with a daemon\n",
+                polyak_version_lost(version));
     polyak_version_free(version);
     return fail_with(status);
 }

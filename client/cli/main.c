@@ -6,7 +6,8 @@
 #include <string.h>
 
 static const struct command *const commands[] = {&command_status, &command_top, &command_meters,
-                                                 &command_fetch,  &command_rm,  NULL};
+                                                 &command_fetch,  &command_rm,  &command_keygen,
+                                                 &command_verify, NULL};
 
 static struct polyak_client *volatile interruptible;
 static volatile sig_atomic_t caught_signal;
@@ -41,6 +42,7 @@ static int run_with_client(struct invocation *call)
     struct polyak_client_options options = {
         .size = sizeof options,
         .endpoint = call->flags[FLAG_ENDPOINT],
+        .key = call->flags[FLAG_KEY],
         .timeout_ms = (uint64_t)(seconds * 1000),
     };
     enum polyak_status status = polyak_client_new(&options, &call->client);

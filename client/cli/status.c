@@ -19,8 +19,8 @@ static void show_daemons(json_t *daemons)
 
 static void show_runs(json_t *runs)
 {
-    json_t *table =
-        table_new((const char *[]){"RUN", "STATE", ">STEP", ">SKIPPED", ">REJECTED", ">MEMORY", NULL});
+    json_t *table = table_new(
+        (const char *[]){"RUN", "STATE", ">STEP", ">SKIPPED", ">REJECTED", ">LOST", ">MEMORY", NULL});
     for (size_t i = 0; i < json_array_size(runs); i++) {
         json_t *run = json_array_get(runs, i);
         table_add(table, "%s", member_text(run, "name"));
@@ -28,6 +28,7 @@ static void show_runs(json_t *runs)
         table_add_count(table, run, "step");
         table_add_count(table, run, "skipped");
         table_add_count(table, run, "rejected");
+        table_add_count(table, run, "lost");
         table_add(table, "%s", size_text(member_count(run, "memory_bytes")).chars);
     }
     table_print(table, 0);

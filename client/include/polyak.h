@@ -42,6 +42,7 @@ enum polyak_status {
     POLYAK_PROTOCOL = 15,     /* the other end is no compatible Polyak */
     POLYAK_FORKED = 16,       /* the object belongs to the parent process */
     POLYAK_END = 17,          /* not a failure: the watched run is closed, and you have its final version */
+    POLYAK_DENIED = 20,       /* a wrong key, or another user's run */
 };
 
 /* The library's release, such as "0.1.0". */
@@ -52,6 +53,12 @@ const char *polyak_status_name(enum polyak_status status);
 const char *polyak_error_message(void);
 /* Frees a string that the library returned through a `char **`. */
 void polyak_text_free(char *text);
+
+/* Writes a new key pair to NAME.key and NAME.pub, and replaces neither. */
+enum polyak_status polyak_keygen(const char *name);
+/* Checks a save, a run's checkpoints or a whole state folder, and gives what `polyak verify --json` prints.
+ * Damage is reported there, and is no failure of the call. */
+enum polyak_status polyak_verify(const char *folder, char **json);
 
 /* ---- Clients ---- */
 
@@ -67,6 +74,8 @@ struct polyak_client_options {
     const char *const *sidecar;
     /* 0 means 60,000. */
     uint64_t timeout_ms;
+    /* The .key file for a protected TCP endpoint, with server.pub beside it. NULL means $POLYAK_KEY. */
+    const char *key;
 };
 
 /* Does not wait for the daemon at `endpoint`; the first call that needs it does. `options` may be NULL. */
@@ -135,7 +144,8 @@ struct polyak_run_options {
 
 struct polyak_run;
 
-/* Becomes the writer of a run, new or existing. A client writes one run at a time. */
+/* Becomes the writer of a run, new or existing. A client writes one run at a time. If the daemon dies or the
+ * connection breaks, the run resumes by itself, and calls wait for that. */
 enum polyak_status polyak_attach(struct polyak_client *client, const struct polyak_run_options *options,
                                  struct polyak_run **run);
 
@@ -162,9 +172,13 @@ enum polyak_status polyak_run_flush(struct polyak_run *run);
  * sample. After a reset of all without `keep`, steps may begin again. */
 enum polyak_status polyak_run_reset(struct polyak_run *run, const char *average, bool keep);
 
-/* Flushes, and gives the run's object from polyak_status(), with "lost": the snapshots that were offered and
- * will never be folded. Works without a daemon too, with fewer fields. */
+/* Flushes, and gives the run's object from polyak_status(), with its "daemon". Without a daemon it gives
+ * fewer fields, and the state "disconnected". */
 enum polyak_status polyak_run_status(struct polyak_run *run, char **json);
+
+/* A line that the user should see, for polyak_text_free(), or NULL: that the averages lack snapshots, and
+ * which. There is one after each such loss, and after each save or load of such averages. Any thread. */
+char *polyak_run_take_warning(struct polyak_run *run);
 
 /* Sends the tensors with POLYAK_ROLE_ONCE. The first update does it, unless a load or a set comes earlier and
  * needs this.
@@ -292,6 +306,9 @@ enum polyak_status polyak_version_export(struct polyak_version *version, const c
 int64_t polyak_version_step(const struct polyak_version *version);
 /* Rises with each load, reset and new writer. Steps rise within a timeline. */
 uint64_t polyak_version_timeline(const struct polyak_version *version);
+
+/* Snapshots that the run's averages should hold and do not, since a daemon died with them. */
+uint64_t polyak_version_lost(const struct polyak_version *version);
 
 struct polyak_watch;
 

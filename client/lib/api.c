@@ -7,7 +7,7 @@
 _Static_assert(SAME(OK) && SAME(INVALID) && SAME(NOT_FOUND) && SAME(NO_VALUE) && SAME(MISMATCH) &&
                    SAME(BAD_STEP) && SAME(NONFINITE) && SAME(IN_USE) && SAME(NO_MEMORY) && SAME(LIMIT) &&
                    SAME(TIMEOUT) && SAME(DISCONNECTED) && SAME(STALE) && SAME(IO) && SAME(INTERRUPTED) &&
-                   SAME(PROTOCOL) && SAME(FORKED) && SAME(END),
+                   SAME(PROTOCOL) && SAME(FORKED) && SAME(END) && SAME(DENIED),
                "polyak.h and status.h must agree");
 _Static_assert((int)POLYAK_ROLE_COPY == ROLE_COPY && (int)POLYAK_ROLE_ONCE == ROLE_ONCE, "roles");
 

@@ -10,6 +10,8 @@
 
 /* Whether an update would copy anything. Changes nothing. */
 enum polyak_status polyak_run_is_due(struct polyak_run *run, int64_t step, bool *due);
+/* Whether the daemon needs polyak_run_send_once(), perhaps again. */
+bool polyak_run_lacks_once(struct polyak_run *run);
 /* Takes a slot. `memory` is NULL if no average is due or the snapshot was skipped, and nothing is open. */
 enum polyak_status polyak_snapshot_begin(struct polyak_run *run, int64_t step, void **memory,
                                          uint64_t *bytes);
@@ -39,6 +41,8 @@ void polyak_run_add_stall(struct polyak_run *run, uint64_t microseconds);
 uint64_t polyak_digest(const void *const *addresses, const uint64_t *bytes, size_t count, bool sampled);
 
 /* A state_dict is the text from polyak_run_clocks(), and each average as it is kept. */
+/* They belong together if this count is the same before and after. */
+uint64_t polyak_run_fallbacks(struct polyak_run *run);
 enum polyak_status polyak_run_clocks(struct polyak_run *run, char **clocks);
 enum polyak_status polyak_run_state(struct polyak_run *run, const char *average,
                                     struct polyak_version **version);

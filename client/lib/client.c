@@ -36,12 +36,13 @@ void table_release(struct table *table)
     }
 }
 
-enum status client_add_daemon(struct polyak_client *client, const char *endpoint, struct error *err)
+enum status client_add_daemon(struct polyak_client *client, const char *endpoint, const char *key,
+                              struct error *err)
 {
     if (client->daemon_count == MAX_DAEMONS)
         return error_set(err, STATUS_LIMIT, "there are over %d local daemons; give an endpoint", MAX_DAEMONS);
     struct daemon *daemon = calloc(1, sizeof *daemon);
-    enum status status = daemon ? link_new(endpoint, &daemon->link, err) : error_no_memory(err);
+    enum status status = daemon ? link_new(endpoint, key, &daemon->link, err) : error_no_memory(err);
     if (status == STATUS_OK)
         client->daemons[client->daemon_count++] = daemon;
     else
@@ -71,11 +72,13 @@ static enum status client_init(struct polyak_client *client, const struct polyak
         return error_set(err, STATUS_INVALID, "give an endpoint or a private daemon, not both");
     if (options.sidecar) {
         TRY(sidecar_init(&client->sidecar, options.sidecar, client->timeout_ms, err));
-        return client_add_daemon(client, client->sidecar.endpoint, err);
+        return client_add_daemon(client, client->sidecar.endpoint, NULL, err);
     }
     const char *endpoint = options.endpoint ? options.endpoint : getenv("POLYAK_ENDPOINT");
     client->discovers = !options.endpoint && (!endpoint || !*endpoint);
-    return client->discovers ? STATUS_OK : client_add_daemon(client, endpoint, err);
+    return client->discovers
+               ? STATUS_OK
+               : client_add_daemon(client, endpoint, options.key ? options.key : getenv("POLYAK_KEY"), err);
 }
 
 enum polyak_status polyak_client_new(const struct polyak_client_options *options,

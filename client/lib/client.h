@@ -44,7 +44,8 @@ enum status client_enter(struct polyak_client *client, struct patience *patience
 enum status client_check_process(const struct polyak_client *client, struct error *err);
 bool client_is_forked(const struct polyak_client *client);
 
-enum status client_add_daemon(struct polyak_client *client, const char *endpoint, struct error *err);
+enum status client_add_daemon(struct polyak_client *client, const char *endpoint, const char *key,
+                              struct error *err);
 void client_remove_daemon(struct polyak_client *client, size_t index);
 
 /* Accepts NULL. */

@@ -24,7 +24,7 @@ static void add_if_new(const char *path, void *context)
     struct error ignored;
     snprintf(endpoint, sizeof endpoint, IPC_PREFIX "%s", path);
     if (!find_daemon(context, endpoint) && link_is_listening(path))
-        client_add_daemon(context, endpoint, &ignored);
+        client_add_daemon(context, endpoint, NULL, &ignored);
 }
 
 static bool is_listening(const struct daemon *daemon)

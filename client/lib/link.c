@@ -47,7 +47,15 @@ static void end_call(struct link *link, struct call *call)
 
 void link_lose_locked(struct link *link, const char *reason)
 {
-    error_format(&link->loss, STATUS_DISCONNECTED, "lost the daemon at %s: %s", link->endpoint, reason);
+    struct error cause;
+    error_format(&cause, STATUS_DISCONNECTED, "lost the daemon at %s: %s", link->endpoint, reason);
+    link_end_session_locked(link, &cause);
+}
+
+void link_end_session_locked(struct link *link, const struct error *cause)
+{
+    link->loss = *cause;
+    link->resuming = link->has_keeper;
     link->session = 0;
     link->local = false;
     while (link->outbox)
@@ -74,7 +82,7 @@ static void deliver(struct link *link, Polyak__Reply *reply, zmq_msg_t *bulk)
     call->reply = reply;
     zmq_msg_init(&call->bulk);
     zmq_msg_move(&call->bulk, bulk);
-    link->replies++;
+    link->replies += reply->status != STATUS_AGAIN && reply->body_case != POLYAK__REPLY__BODY_WELCOME;
     end_call(link, call);
 }
 
@@ -107,8 +115,17 @@ static void ping(struct link *link)
         link_send_locked(link, REQUEST(PING, ping, &empty), NULL, NULL, &ignored);
 }
 
+static int fd_of(void *socket)
+{
+    int fd = -1;
+    size_t size = sizeof fd;
+    if (socket)
+        zmq_getsockopt(socket, ZMQ_FD, &fd, &size);
+    return fd;
+}
+
 /* Gives up the lock while it sleeps. */
-static void sleep_until_needed(struct link *link, int socket_fd)
+static void sleep_until_needed(struct link *link)
 {
     /* ZMQ_FD is edge-triggered, and a send may have swallowed the edge. */
     int events = ZMQ_POLLIN;
@@ -117,9 +134,10 @@ static void sleep_until_needed(struct link *link, int socket_fd)
     bool ready = (events & ZMQ_POLLIN) || (link->outbox && (events & ZMQ_POLLOUT));
     uint64_t session = link->session;
     struct pollfd items[] = {
-        {.fd = socket_fd, .events = POLLIN},
+        {.fd = fd_of(link->socket), .events = POLLIN},
         {.fd = link->wake_fd, .events = POLLIN},
         {.fd = link->local ? link->handoff_fd : -1, .events = POLLRDHUP},
+        {.fd = fd_of(link->monitor), .events = POLLIN},
     };
     pthread_mutex_unlock(&link->lock);
     poll(items, COUNT_OF(items), ready ? 0 : PING_MS);
@@ -134,16 +152,14 @@ static void sleep_until_needed(struct link *link, int socket_fd)
 static void *io_main(void *argument)
 {
     struct link *link = argument;
-    int socket_fd = -1;
-    size_t size = sizeof socket_fd;
-    zmq_getsockopt(link->socket, ZMQ_FD, &socket_fd, &size);
     pthread_mutex_lock(&link->lock);
-    for (uint64_t ping_ms = 0; !link->stopping; sleep_until_needed(link, socket_fd)) {
+    for (uint64_t ping_ms = 0; !link->stopping; sleep_until_needed(link)) {
         if (host_now_ms() >= ping_ms) {
             ping(link);
             ping_ms = host_now_ms() + PING_MS / 2;
         }
         receive_some(link);
+        link_watch_handshakes_locked(link);
         send_all(link);
     }
     zmq_setsockopt(link->socket, ZMQ_LINGER, &(int){0}, sizeof(int));
@@ -151,13 +167,14 @@ static void *io_main(void *argument)
     return NULL;
 }
 
-static enum status open_socket(struct link *link, struct error *err)
+static enum status open_socket(struct link *link, const char *key, struct error *err)
 {
     link->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     link->context = link->wake_fd >= 0 ? zmq_ctx_new() : NULL;
     link->socket = link->context ? zmq_socket(link->context, ZMQ_DEALER) : NULL;
     if (!link->socket || !wire_configure(link->socket))
         return error_errno(err, "open a socket for", link->endpoint);
+    TRY(link_secure(link, key, err));
     endpoint_prepare(link->socket, link->endpoint);
     if (zmq_connect(link->socket, link->endpoint) != 0)
         return error_set(err, STATUS_INVALID, "cannot connect to %s: %s", link->endpoint,
@@ -167,7 +184,7 @@ static enum status open_socket(struct link *link, struct error *err)
                             : error_set(err, STATUS_LIMIT, "this process cannot start another thread");
 }
 
-enum status link_new(const char *endpoint, struct link **link, struct error *err)
+enum status link_new(const char *endpoint, const char *key, struct link **link, struct error *err)
 {
     *link = NULL;
     TRY(endpoint_check(endpoint, err));
@@ -184,7 +201,7 @@ enum status link_new(const char *endpoint, struct link **link, struct error *err
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
     pthread_cond_init(&made->changed, &attributes);
-    enum status status = open_socket(made, err);
+    enum status status = open_socket(made, key, err);
     if (status == STATUS_OK)
         *link = made;
     else
@@ -206,6 +223,11 @@ void link_free(struct link *link)
     }
     while (link->outbox)
         pop_outgoing(link);
+    /* The events stop first: ZeroMQ would wait for ever to send one to a monitor that is gone. */
+    if (link->monitor) {
+        zmq_socket_monitor(link->socket, NULL, 0);
+        zmq_close(link->monitor);
+    }
     if (link->socket)
         zmq_close(link->socket);
     while (link->context && zmq_ctx_term(link->context) != 0 && zmq_errno() == EINTR)
@@ -228,10 +250,9 @@ void link_expect_locked(struct link *link, struct call *call)
 static enum status enqueue(struct link *link, const Polyak__Request *request, zmq_msg_t *bulk,
                            struct error *err)
 {
-    if (!link->session && request->body_case != POLYAK__REQUEST__BODY_HELLO) {
-        *err = link->loss;
-        return STATUS_DISCONNECTED;
-    }
+    bool barred = link_is_barred_locked(link) && request->body_case != POLYAK__REQUEST__BODY_PING;
+    if (barred || (!link->session && request->body_case != POLYAK__REQUEST__BODY_HELLO))
+        return error_set(err, STATUS_DISCONNECTED, "%s", link->loss.message);
     if (link->outbox_count == MAX_OUTBOX)
         return error_set(err, STATUS_DISCONNECTED, "the daemon at %s has stopped taking messages",
                          link->endpoint);
@@ -299,10 +320,10 @@ enum status link_wait_locked(struct link *link, struct patience *patience, const
 
 enum status call_result_locked(const struct link *link, const struct call *call, struct error *err)
 {
-    if (!call->reply) {
-        *err = link->loss;
-        return STATUS_DISCONNECTED;
-    }
+    if (!call->reply && link->loss.status == STATUS_DENIED)
+        return error_set(err, STATUS_DENIED, "%s", link->loss.message);
+    if (!call->reply)
+        return error_set(err, STATUS_DISCONNECTED, "%s", link->loss.message);
     if (call->reply->status == STATUS_OK)
         return STATUS_OK;
     enum status status = call->reply->status < STATUS_COUNT ? call->reply->status : STATUS_PROTOCOL;

@@ -30,6 +30,9 @@ struct outgoing;
 struct link {
     char endpoint[MAX_ENDPOINT_BYTES + 1];
     void *context, *socket;
+    void *monitor; /* of handshakes, on TCP */
+    bool has_key, must_redial;
+    unsigned failed_handshakes;
     int wake_fd;
     bool has_thread;
     pthread_t thread;
@@ -48,13 +51,18 @@ struct link {
     uint64_t epoch;
     bool local;        /* the session has a descriptor socket */
     struct error loss; /* why the last session ended */
+    /* Once a writer's session is lost, nobody but its keeper may send until the run has resumed: others would
+     * find the run missing, or get a checkpoint for the present state. */
+    bool has_keeper, resuming;
+    pthread_t keeper;
 
     /* Held over an exchange on the descriptor socket, and to replace it. Taken before `lock`. */
     pthread_mutex_t session_lock;
     int handoff_fd;
+    bool was_local;
 };
 
-enum status link_new(const char *endpoint, struct link **link, struct error *err);
+enum status link_new(const char *endpoint, const char *key, struct link **link, struct error *err);
 /* No call may be pending. Accepts NULL. */
 void link_free(struct link *link);
 
@@ -74,6 +82,7 @@ enum status link_wait_locked(struct link *link, struct patience *patience, const
 void link_sleep_locked(struct link *link, uint64_t duration_ms);
 
 /* Ends the session, and every call in it. */
+void link_end_session_locked(struct link *link, const struct error *cause);
 void link_lose_locked(struct link *link, const char *reason);
 
 /* The outcome of a call that is no longer pending. */
@@ -88,8 +97,19 @@ void call_fini(struct link *link, struct call *call);
 enum status link_call(struct link *link, Polyak__Request *request, zmq_msg_t *bulk, struct call *call,
                       struct patience *patience, struct error *err);
 
+static inline bool link_is_barred_locked(const struct link *link)
+{
+    return link->resuming && !pthread_equal(link->keeper, pthread_self());
+}
+
+/* link_keys.c */
+/* Before connecting. `key` is a file, or NULL. */
+enum status link_secure(struct link *link, const char *key, struct error *err);
+/* On the I/O thread. */
+void link_watch_handshakes_locked(struct link *link);
+
 /* link_session.c */
-/* Makes sure that there is a session. */
+/* Makes sure that there is a session; on a writer's link, waits for its keeper to have resumed. */
 enum status link_connect(struct link *link, struct patience *patience, struct error *err);
 /* Ends the session, if there is one, and tells the daemon. */
 void link_disconnect(struct link *link);
@@ -97,6 +117,9 @@ bool link_is_local(struct link *link);
 /* Gets a segment's descriptor from a local daemon. The caller closes it. */
 enum status link_get_segment(struct link *link, uint64_t segment, int *fd, struct patience *patience,
                              struct error *err);
+/* Sends a local daemon a descriptor for the next Attach. */
+enum status link_offer(struct link *link, enum offer offer, int fd, struct patience *patience,
+                       struct error *err);
 /* Whether a daemon is listening at an ipc path. */
 bool link_is_listening(const char *path);
 

@@ -1,6 +1,7 @@
 /* Opening a session, and the descriptor socket that a local one has. */
 #include "client/lib/link.h"
 
+#include <errno.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -22,12 +23,13 @@ bool link_is_listening(const char *path)
     return listening;
 }
 
-/* With the session lock held. `fd` gets -1 where the daemon grants no descriptor. */
-static enum status exchange(struct link *link, struct handoff_packet *packet, int *fd,
+/* With the session lock held. Sends `offered` unless it is -1. `fd` gets -1 where the daemon grants no
+ * descriptor. */
+static enum status exchange(struct link *link, struct handoff_packet *packet, int offered, int *fd,
                             struct patience *patience, struct error *err)
 {
     uint64_t segment = packet->segment;
-    int received = handoff_send(link->handoff_fd, packet, -1) ? 0 : -1;
+    int received = handoff_send(link->handoff_fd, packet, offered) ? 0 : -1;
     while (received == 0) {
         TRY(patience_poll(patience, link->handoff_fd, "shared memory", link->endpoint, err));
         received = handoff_receive(link->handoff_fd, packet, fd);
@@ -53,9 +55,14 @@ static enum status bind_handoff(struct link *link, uint64_t session, bool *local
     int none;
     forks_close(&link->handoff_fd);
     link->handoff_fd = path ? dial(path) : -1;
+    if (path && link->handoff_fd < 0 && (link->was_local || errno == ECONNREFUSED))
+        return error_set(err, STATUS_DISCONNECTED, "lost the daemon at %s: it has ended", link->endpoint);
     if (link->handoff_fd >= 0)
-        TRY(exchange(link, &packet, &none, patience, err));
-    *local = packet.granted;
+        TRY(exchange(link, &packet, -1, &none, patience, err));
+    /* Refused under our own layout version: the Welcome was the last word of the daemon before this one. */
+    if (link->handoff_fd >= 0 && !packet.granted && packet.shm_version == SHM_VERSION)
+        return error_set(err, STATUS_DISCONNECTED, "lost the daemon at %s: it restarted", link->endpoint);
+    link->was_local = *local = packet.granted;
     return STATUS_OK;
 }
 
@@ -111,8 +118,24 @@ bool link_is_local(struct link *link)
     return local;
 }
 
+/* Gives `kept` if the link is a writer's, and this is not its keeper. */
+static enum status await_keeper(struct link *link, bool *kept, struct patience *patience, struct error *err)
+{
+    enum status status = STATUS_OK;
+    pthread_mutex_lock(&link->lock);
+    while (status == STATUS_OK && link_is_barred_locked(link))
+        status = link_wait_locked(link, patience, "the run to resume", err);
+    *kept = link->has_keeper && !pthread_equal(link->keeper, pthread_self());
+    pthread_mutex_unlock(&link->lock);
+    return status;
+}
+
 enum status link_connect(struct link *link, struct patience *patience, struct error *err)
 {
+    bool kept;
+    TRY(await_keeper(link, &kept, patience, err));
+    if (kept)
+        return STATUS_OK;
     bool local;
     struct call call = {0};
     enum status status = STATUS_OK;
@@ -140,16 +163,40 @@ void link_disconnect(struct link *link)
     pthread_mutex_unlock(&link->session_lock);
 }
 
+static enum status exchange_in_session(struct link *link, struct handoff_packet *packet, int offered, int *fd,
+                                       struct patience *patience, struct error *err)
+{
+    /* The keeper may hold the session lock for as long as the daemon is away. */
+    while (pthread_mutex_trylock(&link->session_lock) != 0) {
+        error_format(err, STATUS_DISCONNECTED, "the daemon at %s is away", link->endpoint);
+        TRY(patience_pause(patience, err));
+    }
+    bool local;
+    *fd = -1;
+    packet->shm_version = SHM_VERSION;
+    packet->session = current_session(link, &local);
+    enum status status = local ? exchange(link, packet, offered, fd, patience, err)
+                               : error_set(err, STATUS_DISCONNECTED, "lost the daemon at %s", link->endpoint);
+    pthread_mutex_unlock(&link->session_lock);
+    return status;
+}
+
+enum status link_offer(struct link *link, enum offer offer, int fd, struct patience *patience,
+                       struct error *err)
+{
+    int none;
+    struct handoff_packet packet = {.segment = OFFER_SEGMENT(offer)};
+    TRY(exchange_in_session(link, &packet, fd, &none, patience, err));
+    return packet.granted
+               ? STATUS_OK
+               : error_set(err, STATUS_LIMIT, "the daemon at %s has no descriptor left", link->endpoint);
+}
+
 enum status link_get_segment(struct link *link, uint64_t segment, int *fd, struct patience *patience,
                              struct error *err)
 {
-    bool local;
-    *fd = -1;
-    pthread_mutex_lock(&link->session_lock);
-    struct handoff_packet packet = {SHM_VERSION, 0, current_session(link, &local), segment};
-    enum status status = local ? exchange(link, &packet, fd, patience, err)
-                               : error_set(err, STATUS_DISCONNECTED, "lost the daemon at %s", link->endpoint);
-    pthread_mutex_unlock(&link->session_lock);
+    struct handoff_packet packet = {.segment = segment};
+    enum status status = exchange_in_session(link, &packet, -1, fd, patience, err);
     if (status != STATUS_OK || *fd >= 0)
         return status;
     if (packet.granted)

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
+#include <string.h>
 
 #define DEFAULT_SLOTS 2
 
@@ -83,73 +83,6 @@ enum status run_read_timeline(const struct polyak_run *run, const struct call *c
     return wire_to_ledger(ledger, call->reply->timeline->ledger, &run->averages, err);
 }
 
-static enum status map_slots(struct polyak_run *run, uint64_t segment, struct patience *patience,
-                             struct error *err)
-{
-    int fd = -1;
-    run->shared = link_is_local(run->link);
-    if (run->shared)
-        TRY(link_get_segment(run->link, segment, &fd, patience, err));
-    uint64_t stride = slot_stride(run->placement.bytes);
-    enum status status = mapping_init(&run->slot_memory, fd, run->slot_count * stride, true, true, err);
-    if (fd >= 0)
-        close(fd);
-    for (size_t i = 0; status == STATUS_OK && i < run->slot_count; i++)
-        run->slots[i] = (struct slot){.run = run, .memory = run->slot_memory.memory + i * stride};
-    return status;
-}
-
-static enum status take_up(struct polyak_run *run, const struct call *call, struct patience *patience,
-                           struct error *err)
-{
-    struct ledger ledger;
-    TRY(run_read_timeline(run, call, &ledger, err));
-    run->timeline = call->reply->timeline->timeline;
-    run->schedule = ledger.schedule;
-    run->loading = call->reply->timeline->loading;
-    run->folded_step = ledger_folded_step(&ledger, &run->averages);
-    for (size_t i = 0; i < run->averages.count; i++)
-        run->needs_seed |= run->averages.items[i].rule.seeded && ledger.schedule.phase == PHASE_FRESH;
-    TRY(map_slots(run, call->reply->timeline->slots_segment, patience, err));
-    return keeper_start(run, err);
-}
-
-static enum status send_attach(struct polyak_run *run, zmq_msg_t *table, struct patience *patience,
-                               struct error *err)
-{
-    Polyak__Average averages[MAX_AVERAGES];
-    Polyak__Average *pointers[MAX_AVERAGES];
-    for (size_t i = 0; i < run->averages.count; i++) {
-        polyak__average__init(pointers[i] = &averages[i]);
-        averages[i].name = run->averages.items[i].name;
-        averages[i].rule = run->averages.items[i].rule.text;
-    }
-    Polyak__Attach attach = POLYAK__ATTACH__INIT;
-    attach.run = run->name;
-    attach.averages = pointers;
-    attach.n_averages = run->averages.count;
-    attach.slots = (uint32_t)run->slot_count;
-
-    struct call call = {0};
-    TRY(link_connect(run->link, patience, err));
-    enum status status = link_call(run->link, REQUEST(ATTACH, attach, &attach), table, &call, patience, err);
-    if (status == STATUS_OK)
-        status = take_up(run, &call, patience, err);
-    call_fini(run->link, &call);
-    return status;
-}
-
-static enum status attach(struct polyak_run *run, const struct polyak_run_options *options,
-                          struct patience *patience, struct error *err)
-{
-    zmq_msg_t table;
-    TRY(read_options(run, options, err));
-    TRY(wire_pack_table(&table, &run->layout, err));
-    enum status status = send_attach(run, &table, patience, err);
-    zmq_msg_close(&table);
-    return status;
-}
-
 static enum status run_new(struct polyak_client *client, const struct polyak_run_options *options,
                            struct polyak_run **run, struct error *err)
 {
@@ -165,7 +98,11 @@ static enum status run_new(struct polyak_client *client, const struct polyak_run
     made->client = client;
     made->link = client->daemons[0]->link;
     client->writes = true;
-    enum status status = attach(made, options, &patience, err);
+    made->token = host_random();
+    made->memory_fds[OFFER_STATE] = made->memory_fds[OFFER_SLOTS] = -1;
+    enum status status = read_options(made, options, err);
+    if (status == STATUS_OK)
+        status = run_attach(made, &patience, err);
     if (status == STATUS_OK)
         *run = made;
     else
@@ -190,6 +127,8 @@ void polyak_run_free(struct polyak_run *run)
     for (size_t i = 0; i < run->slot_count; i++)
         call_fini(run->link, &run->slots[i].call);
     recorder_fini(run);
+    for (enum offer offer = 0; offer < OFFER_COUNT; offer++)
+        forks_close(&run->memory_fds[offer]);
     mapping_fini(&run->slot_memory);
     pieces_fini(&run->pieces);
     layout_fini(&run->layout);
@@ -208,7 +147,7 @@ static bool is_drained(const struct polyak_run *run)
     for (size_t i = 0; i < run->slot_count; i++)
         if (run->slots[i].stage != SLOT_FREE)
             return false;
-    return true;
+    return !run->link->resuming;
 }
 
 enum status run_drain(struct polyak_run *run, struct patience *patience, struct error *err)
@@ -216,7 +155,9 @@ enum status run_drain(struct polyak_run *run, struct patience *patience, struct 
     pthread_mutex_lock(&run->link->lock);
     enum status status;
     while ((status = run_check_locked(run, err)) == STATUS_OK && !is_drained(run))
-        if ((status = link_wait_locked(run->link, patience, "a fold", err)) != STATUS_OK)
+        if ((status = link_wait_locked(run->link, patience,
+                                       run->link->resuming ? "the run to resume" : "a fold", err)) !=
+            STATUS_OK)
             break;
     pthread_mutex_unlock(&run->link->lock);
     return status;
@@ -229,7 +170,11 @@ enum status run_sync(struct polyak_run *run, struct ledger *ledger, struct patie
     TRY(recorder_drain(run, patience, err));
     struct call call = {0};
     pthread_mutex_lock(&run->link->lock);
-    enum status status = keeper_report_locked(run, &call, err);
+    run->synced_timeline = run->timeline;
+    run->synced_fallbacks = run->fallbacks;
+    /* A resume since the drain may have queued snapshots again. */
+    enum status status = is_drained(run) ? keeper_report_locked(run, &call, err)
+                                         : error_set(err, STATUS_DISCONNECTED, "%s", run->link->loss.message);
     pthread_mutex_unlock(&run->link->lock);
     if (status == STATUS_OK)
         status = call_await(run->link, &call, patience, err);
@@ -249,30 +194,42 @@ static enum status flush(struct polyak_run *run, struct patience *patience, stru
 enum polyak_status polyak_run_flush(struct polyak_run *run)
 {
     struct patience patience;
-    return api_result(flush(run, &patience, api_error()));
+    enum status status;
+    WITH_RETRIES(run, status, flush(run, &patience, api_error()));
+    return api_result(status);
 }
 
-static enum status close_run(struct polyak_run *run, struct error *err)
+/* `asked` tells whether it came as far as the request to close. */
+static enum status close_run(struct polyak_run *run, bool *asked, struct error *err)
 {
     struct patience patience;
+    *asked = false;
     TRY(flush(run, &patience, err));
-    run_end_meters(run);
+    if (!run->meters_ended)
+        run_end_meters(run);
+    run->meters_ended = true;
     TRY(recorder_drain(run, &patience, err));
-    keeper_stop(run);
     Polyak__Close close = POLYAK__CLOSE__INIT;
     close.linger_ms = (uint32_t)(patience.timeout_ms < MAX_WAIT_MS ? patience.timeout_ms : MAX_WAIT_MS);
     patience = patience_start(patience.timeout_ms + close.linger_ms, patience.interrupted);
-    enum status status = link_call(run->link, REQUEST(CLOSE, close, &close), NULL, NULL, &patience, err);
-    /* Whatever became of the request, this writer is done. */
-    run->closed = true;
-    if (status != STATUS_OK)
-        link_disconnect(run->link);
-    return status;
+    *asked = true;
+    return link_call(run->link, REQUEST(CLOSE, close, &close), NULL, NULL, &patience, err);
 }
 
 enum polyak_status polyak_run_close(struct polyak_run *run)
 {
-    return api_result(run->closed ? STATUS_OK : close_run(run, api_error()));
+    enum status status = STATUS_OK;
+    bool asked = false;
+    if (!run->closed)
+        WITH_RETRIES(run, status, close_run(run, &asked, api_error()));
+    /* Whatever became of the request, this writer is done. */
+    if (asked) {
+        keeper_stop(run);
+        run->closed = true;
+    }
+    if (asked && status != STATUS_OK)
+        link_disconnect(run->link);
+    return api_result(status);
 }
 
 static json_t *describe_without_daemon(const struct polyak_run *run)
@@ -282,31 +239,73 @@ static json_t *describe_without_daemon(const struct polyak_run *run)
     jsonx_put(&about, "offered_step", jsonx_step(run->schedule.step));
     jsonx_put_count(&about, "skipped", run->schedule.skipped);
     jsonx_put_count(&about, "rejected", run->schedule.rejected);
+    jsonx_put_count(&about, "lost", run->lost.count);
+    jsonx_put(&about, "lost_steps",
+              jsonx_range(run->lost.count > 0, run->lost.first_step, run->lost.last_step));
     return about;
+}
+
+static enum status ask_status(struct polyak_run *run, json_t **about, struct error *err)
+{
+    struct patience patience;
+    json_t *status;
+    TRY(flush(run, &patience, err));
+    TRY(daemon_status(run->client->daemons[0], run->name, &status, &patience, err));
+    *about = json_incref(json_array_get(json_object_get(status, "runs"), 0));
+    jsonx_put(about, "daemon", json_incref(json_object_get(status, "daemon")));
+    json_decref(status);
+    return STATUS_OK;
+}
+
+static bool is_without_daemon(struct polyak_run *run)
+{
+    pthread_mutex_lock(&run->link->lock);
+    bool without = run->link->resuming || run->failure.status != STATUS_OK;
+    pthread_mutex_unlock(&run->link->lock);
+    return without;
 }
 
 static enum status describe(struct polyak_run *run, char **text, struct error *err)
 {
     struct patience patience;
-    json_t *status = NULL;
+    json_t *about = NULL;
+    enum status status = STATUS_OK;
     *text = NULL;
-    enum status result = flush(run, &patience, err);
-    if (result == STATUS_OK)
-        TRY(daemon_status(run->client->daemons[0], run->name, &status, &patience, err));
-    else if (result != STATUS_DISCONNECTED)
-        return result;
-    pthread_mutex_lock(&run->link->lock);
-    json_t *about = status ? json_incref(json_array_get(json_object_get(status, "runs"), 0))
-                           : describe_without_daemon(run);
-    jsonx_put_count(&about, "lost", run->lost);
-    pthread_mutex_unlock(&run->link->lock);
-    if (status)
-        jsonx_put(&about, "daemon", json_incref(json_object_get(status, "daemon")));
-    json_decref(status);
+    TRY(run_enter(run, &patience, err));
+    /* A trainer that would rather skip than wait does not want to wait here either; a private daemon is soon
+     * back. */
+    if (!run->skips || run->client->sidecar.command[0] || !is_without_daemon(run))
+        WITH_RETRIES(run, status, ask_status(run, &about, err));
+    if (status == STATUS_INTERRUPTED || (status != STATUS_OK && !is_without_daemon(run)))
+        return status;
+    if (!about) {
+        pthread_mutex_lock(&run->link->lock);
+        about = describe_without_daemon(run);
+        pthread_mutex_unlock(&run->link->lock);
+    }
     return client_dump_json(about, text, err);
 }
 
 enum polyak_status polyak_run_status(struct polyak_run *run, char **json)
 {
     return api_result(describe(run, json, api_error()));
+}
+
+char *polyak_run_take_warning(struct polyak_run *run)
+{
+    if (client_is_forked(run->client))
+        return NULL;
+    pthread_mutex_lock(&run->link->lock);
+    char *text = run->warning.status != STATUS_OK ? strdup(run->warning.message) : NULL;
+    run->warning.status = STATUS_OK;
+    pthread_mutex_unlock(&run->link->lock);
+    return text;
+}
+
+uint64_t polyak_run_fallbacks(struct polyak_run *run)
+{
+    pthread_mutex_lock(&run->link->lock);
+    uint64_t count = run->fallbacks;
+    pthread_mutex_unlock(&run->link->lock);
+    return count;
 }

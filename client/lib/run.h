@@ -27,6 +27,8 @@ struct slot {
     char *memory;
     uint32_t due;
     bool seed;
+    bool doomed;              /* the averages were lost while it was open, and its schedule with them */
+    int64_t previous_step;    /* of the snapshot committed before it */
     struct schedule schedule; /* as of its step */
     struct call call;
 };
@@ -41,29 +43,36 @@ struct polyak_run {
     struct placement placement; /* of a slot */
     struct pieces pieces;
     bool skips;
-    bool shared; /* the slots are the daemon's own memory */
+    uint64_t token; /* by which a daemon knows this writer again */
     struct mapping slot_memory;
     size_t slot_count;
     bool has_keeper;
-    pthread_t keeper;
     atomic_bool stopping;
+
+    /* The keeper's. A local daemon's memory, which outlives it here; -1 for a remote one. */
+    int memory_fds[OFFER_COUNT];
 
     /* The caller's alone. */
     struct slot *open;
-    bool *filled;             /* by tensor, for the open slot */
-    _Atomic size_t nonfinite; /* the first such tensor in the open slot, or SIZE_MAX */
-    bool loading;             /* a load may have been left half done */
-    bool needs_seed, needs_once, closed;
+    bool *filled;                               /* by tensor, for the open slot */
+    _Atomic size_t nonfinite;                   /* the first such tensor in the open slot, or SIZE_MAX */
+    uint64_t synced_timeline, synced_fallbacks; /* as of the last run_sync() */
+    bool needs_seed, needs_once, meters_ended, closed;
 
     /* Guarded by the link's lock. */
-    uint64_t session; /* the one in which it is the writer */
+    bool shared;  /* the slots are the daemon's own memory */
+    bool loading; /* a load may have been left half done */
+    bool lacks_once;
     uint64_t timeline;
     struct schedule schedule; /* without the open slot's step */
     bool unreported;          /* the daemon's schedule is behind */
     struct slot slots[MAX_SLOTS];
     uint64_t sequence;
-    int64_t folded_step;
-    uint64_t lost;
+    int64_t folded_step, committed_step;
+    int64_t folds[MAX_AVERAGES]; /* what each clock will say once all that was committed is folded */
+    struct losses lost;          /* these count, not those in a schedule */
+    uint64_t fallbacks;          /* resumes that did not find the whole state */
+    struct error warning;
     struct recorder recorder;
     struct error failure; /* once set, the run takes nothing more */
 };
@@ -71,9 +80,16 @@ struct polyak_run {
 /* Begins a public call that needs the run open, and no snapshot open. */
 enum status run_enter(struct polyak_run *run, struct patience *patience, struct error *err);
 
-/* The run's failure, if it has one or has just lost its daemon. */
+/* Whether a public call that ended with `status` should be made again, now that the run is resuming. All that
+ * the daemon is asked to do can be asked twice. */
+bool run_should_retry(struct polyak_run *run, enum status status, unsigned *attempts);
+#define WITH_RETRIES(run, status, call)                                                                      \
+    for (unsigned attempts_ = 0; run_should_retry((run), (status) = (call), &attempts_);)                    \
+    continue
+
+/* The run's failure, if it has one. */
 enum status run_check_locked(struct polyak_run *run, struct error *err);
-/* Gives up on the run: snapshots that are not yet folded count as lost. */
+/* Gives up on the run. */
 void run_fail_locked(struct polyak_run *run, const struct error *cause);
 
 /* Waits until every committed snapshot is folded. */
@@ -85,8 +101,22 @@ enum status run_sync(struct polyak_run *run, struct ledger *ledger, struct patie
 enum status run_read_timeline(const struct polyak_run *run, const struct call *call, struct ledger *ledger,
                               struct error *err);
 
+/* resume.c */
+/* Becomes the run's writer, maps its slots and starts its keeper. */
+enum status run_attach(struct polyak_run *run, struct patience *patience, struct error *err);
+/* One attempt, on the keeper. Gives up the lock meanwhile. */
+enum status run_resume_locked(struct polyak_run *run, struct error *err);
+/* Goes on from the daemon's ledger. Nothing may be waiting to be folded. */
+void run_take_timeline_locked(struct polyak_run *run, const Polyak__Timeline *timeline,
+                              const struct ledger *ledger);
+void run_note_loss_locked(struct polyak_run *run, struct losses loss);
+void run_warn_if_stale_locked(struct polyak_run *run);
+
 /* keeper.c */
-enum status keeper_start(struct polyak_run *run, struct error *err);
+/* Adds the folds that a committed slot stands for. */
+void slot_count_folds(const struct slot *slot, int64_t *folds);
+/* `attached` is the id of the request that made it the writer. */
+enum status keeper_start(struct polyak_run *run, uint64_t attached, struct error *err);
 void keeper_stop(struct polyak_run *run);
 /* Hands the filled slot over for folding. */
 void keeper_queue_locked(struct slot *slot);
@@ -100,10 +130,11 @@ struct restart {
     size_t upload_count;
     json_t *meters; /* saved ones to rewind to, or NULL to keep the present ones */
     bool strict;
+    uint64_t timeline; /* set by run_restart() */
 };
 
-/* Begins a timeline. The run must be drained. */
-enum status run_restart(struct polyak_run *run, const struct restart *restart, struct patience *patience,
+/* Begins a timeline, from the ledger of the last run_sync(). */
+enum status run_restart(struct polyak_run *run, struct restart *restart, struct patience *patience,
                         struct error *err);
 
 /* run_meters.c */

@@ -29,7 +29,7 @@ static enum status load_new(struct polyak_run *run, const struct patience *enter
     for (size_t i = 0; i < MAX_AVERAGES; i++)
         (*load)->files[i].fd = -1;
     if (entered)
-        (*load)->patience = *entered;
+        (*load)->patience = patience_start(entered->timeout_ms, entered->interrupted);
     else
         TRY(run_enter(run, &(*load)->patience, err));
     return run_sync(run, &(*load)->ledger, &(*load)->patience, err);
@@ -212,46 +212,68 @@ static enum status prepare_once(struct load *load, const void *const *addresses,
     return STATUS_OK;
 }
 
-/* Whatever a load brings, the averages no longer start from the weights at attach. */
-static enum polyak_status finish_restoring(struct polyak_run *run, struct load *load, enum status status)
+/* What is to be loaded: one of a state, a folder, some averages' values, or the tensors that are sent once.
+ */
+struct order {
+    const char *clocks, *folder;
+    const struct polyak_values *values;
+    const char *const *rules;
+    size_t count;
+    int64_t step;
+    bool strict;
+    const void *const *once;
+    const struct patience *entered;
+};
+
+static enum status prepare(struct load *load, const struct order *order, struct error *err)
 {
-    status = load_finish(load, status, api_error());
-    if (status == STATUS_OK)
-        run->needs_seed = false;
-    return api_result(status);
+    load->strict = order->strict;
+    if (order->once)
+        return prepare_once(load, order->once, err);
+    if (order->folder)
+        return prepare_folder(load, order->folder, err);
+    if (order->clocks)
+        return prepare_state(load, order->clocks, order->values, order->count, err);
+    for (size_t i = 0; i < order->count; i++)
+        TRY(prepare_set(load, order->values, i, order->step, order->rules ? order->rules[i] : NULL, err));
+    return STATUS_OK;
+}
+
+static enum status attempt(struct polyak_run *run, const struct order *order, struct error *err)
+{
+    struct load *load;
+    enum status status = load_new(run, order->entered, &load, err);
+    return load_finish(load, status == STATUS_OK ? prepare(load, order, err) : status, err);
+}
+
+static enum status carry_out(struct polyak_run *run, const struct order *order, struct error *err)
+{
+    enum status status;
+    WITH_RETRIES(run, status, attempt(run, order, err));
+    TRY(status);
+    /* Whatever a load brings, the averages no longer start from the weights at attach. */
+    *(order->once ? &run->needs_once : &run->needs_seed) = false;
+    return STATUS_OK;
 }
 
 enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clocks,
                                          const struct polyak_values *values, size_t count, bool strict)
 {
-    struct load *load;
-    enum status status = load_new(run, NULL, &load, api_error());
-    if (status == STATUS_OK) {
-        load->strict = strict;
-        status = prepare_state(load, clocks, values, count, api_error());
-    }
-    return finish_restoring(run, load, status);
+    struct order order = {.clocks = clocks, .values = values, .count = count, .strict = strict};
+    return api_result(carry_out(run, &order, api_error()));
 }
 
 enum polyak_status polyak_run_load(struct polyak_run *run, const char *folder, bool strict)
 {
-    struct load *load;
-    enum status status = load_new(run, NULL, &load, api_error());
-    if (status == STATUS_OK) {
-        load->strict = strict;
-        status = prepare_folder(load, folder, api_error());
-    }
-    return finish_restoring(run, load, status);
+    return api_result(
+        carry_out(run, &(struct order){.folder = folder ? folder : "", .strict = strict}, api_error()));
 }
 
 enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_values *values,
                                     const char *const *rules, size_t count, int64_t step)
 {
-    struct load *load;
-    enum status status = load_new(run, NULL, &load, api_error());
-    for (size_t i = 0; status == STATUS_OK && i < count; i++)
-        status = prepare_set(load, values, i, step, rules ? rules[i] : NULL, api_error());
-    return finish_restoring(run, load, status);
+    struct order order = {.values = values, .rules = rules, .count = count, .step = step};
+    return api_result(carry_out(run, &order, api_error()));
 }
 
 enum polyak_status polyak_run_set(struct polyak_run *run, const struct polyak_values *values, int64_t step)
@@ -262,13 +284,7 @@ enum polyak_status polyak_run_set(struct polyak_run *run, const struct polyak_va
 enum status run_send_once(struct polyak_run *run, const void *const *addresses,
                           const struct patience *entered, struct error *err)
 {
-    struct load *load;
-    enum status status = load_new(run, entered, &load, err);
-    if (status == STATUS_OK)
-        status = prepare_once(load, addresses, err);
-    TRY(load_finish(load, status, err));
-    run->needs_once = false;
-    return STATUS_OK;
+    return carry_out(run, &(struct order){.once = addresses, .entered = entered}, err);
 }
 
 enum polyak_status polyak_run_send_once(struct polyak_run *run, const void *const *addresses)

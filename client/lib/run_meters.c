@@ -149,8 +149,8 @@ static enum status to_message(const struct polyak_meter *meter, Polyak__Meter *m
 
 #define MAX_SET 16
 
-static enum status define(struct polyak_run *run, const struct polyak_meter *meters, size_t count,
-                          struct error *err)
+static enum status define_once(struct polyak_run *run, const struct polyak_meter *meters, size_t count,
+                               struct error *err)
 {
     Polyak__Meter messages[MAX_SET];
     Polyak__Meter *pointers[MAX_SET];
@@ -169,6 +169,14 @@ static enum status define(struct polyak_run *run, const struct polyak_meter *met
         recorder_subject_locked(&run->recorder, meters[i].name, &(uint32_t){0}, err);
     pthread_mutex_unlock(&run->link->lock);
     return STATUS_OK;
+}
+
+static enum status define(struct polyak_run *run, const struct polyak_meter *meters, size_t count,
+                          struct error *err)
+{
+    enum status status;
+    WITH_RETRIES(run, status, define_once(run, meters, count, err));
+    return status;
 }
 
 enum polyak_status polyak_run_meter(struct polyak_run *run, const struct polyak_meter *meter)
@@ -243,5 +251,7 @@ static enum status log_parameters(struct polyak_run *run, const char *json, stru
 
 enum polyak_status polyak_run_log_parameters(struct polyak_run *run, const char *json)
 {
-    return api_result(log_parameters(run, json, api_error()));
+    enum status status;
+    WITH_RETRIES(run, status, log_parameters(run, json, api_error()));
+    return api_result(status);
 }

@@ -9,7 +9,7 @@ static enum status begin_load(struct polyak_run *run, const struct restart *rest
                               struct patience *patience, struct error *err)
 {
     Polyak__Load load = POLYAK__LOAD__INIT;
-    load.timeline = run->timeline;
+    load.timeline = restart->timeline;
     load.strict = restart->strict;
     for (size_t i = 0; i < restart->upload_count; i++)
         load.parts |= 1U << restart->uploads[i].target;
@@ -23,7 +23,9 @@ static enum status begin_load(struct polyak_run *run, const struct restart *rest
     enum status status = link_call(run->link, REQUEST(LOAD, load, &load), &meters, NULL, patience, err);
     zmq_msg_close(&meters);
     /* A refusal has changed nothing, but a wait that was broken off may have. */
+    pthread_mutex_lock(&run->link->lock);
     run->loading |= status == STATUS_OK || status == STATUS_INTERRUPTED || status == STATUS_TIMEOUT;
+    pthread_mutex_unlock(&run->link->lock);
     return status;
 }
 
@@ -32,45 +34,50 @@ static enum status overwrite(struct polyak_run *run, const struct restart *resta
 {
     TRY(begin_load(run, restart, patience, err));
     for (size_t i = 0; i < restart->upload_count; i++) {
-        restart->uploads[i].timeline = run->timeline;
+        restart->uploads[i].timeline = restart->timeline;
         TRY(transfer_upload(run->link, &restart->uploads[i], patience, err));
     }
     return STATUS_OK;
 }
 
-static enum status switch_timeline(struct polyak_run *run, const struct ledger *ledger, bool ends_load,
-                                   struct call *call, const struct patience *patience, struct error *err)
+static enum status switch_timeline(struct polyak_run *run, const struct restart *restart, bool ends_load,
+                                   struct call *call, struct ledger *echoed, const struct patience *patience,
+                                   struct error *err)
 {
     struct wire_ledger storage;
-    Polyak__Restart restart = POLYAK__RESTART__INIT;
-    restart.timeline = run->timeline;
-    restart.ends_load = ends_load;
-    restart.ledger = wire_from_ledger(&storage, ledger, &run->averages);
+    Polyak__Restart message = POLYAK__RESTART__INIT;
+    message.timeline = restart->timeline;
+    message.ends_load = ends_load;
+    message.ledger = wire_from_ledger(&storage, restart->ledger, &run->averages);
     /* Not to be interrupted: the writer must know which timeline it is on. */
     struct patience firm = patience_start(patience->timeout_ms, NULL);
-    struct ledger echoed;
-    TRY(link_call(run->link, REQUEST(RESTART, restart, &restart), NULL, call, &firm, err));
-    return run_read_timeline(run, call, &echoed, err);
+    TRY(link_call(run->link, REQUEST(RESTART, restart, &message), NULL, call, &firm, err));
+    return run_read_timeline(run, call, echoed, err);
 }
 
-enum status run_restart(struct polyak_run *run, const struct restart *restart, struct patience *patience,
+enum status run_restart(struct polyak_run *run, struct restart *restart, struct patience *patience,
                         struct error *err)
 {
-    const struct ledger *ledger = restart->ledger;
-    bool loads = restart->upload_count > 0 || restart->meters;
-    if (loads)
-        TRY(overwrite(run, restart, patience, err));
     struct call call = {0};
-    enum status status = switch_timeline(run, ledger, loads, &call, patience, err);
+    struct ledger echoed;
+    bool loads = restart->upload_count > 0 || restart->meters;
+    restart->timeline = run->synced_timeline;
+    enum status status = loads ? overwrite(run, restart, patience, err) : STATUS_OK;
+    if (status == STATUS_OK)
+        status = switch_timeline(run, restart, loads, &call, &echoed, patience, err);
     pthread_mutex_lock(&run->link->lock);
-    if (status == STATUS_OK) {
-        run->timeline = call.reply->timeline->timeline;
-        run->schedule = ledger->schedule;
-        run->loading = false;
-        run->folded_step = ledger_folded_step(ledger, &run->averages);
-    } else if (call.pending) {
-        run_fail_locked(run, err);
-    }
+    /* A resume may have learnt of this timeline, or of a later one, already. */
+    if (status == STATUS_OK && call.reply->timeline->timeline > run->timeline)
+        run_take_timeline_locked(run, call.reply->timeline, &echoed);
+    /* Without an answer, only a new session can tell what the daemon did. */
+    if (call.pending)
+        link_lose_locked(run->link, "it did not answer");
+    /* The ledger was worked out from clocks that are gone, so it must all be done again. */
+    if (run->fallbacks != run->synced_fallbacks && status != STATUS_INTERRUPTED)
+        status =
+            error_set(err, STATUS_DISCONNECTED, "the daemon at %s restarted meanwhile", run->link->endpoint);
+    if (status == STATUS_OK && restart->meters)
+        run_warn_if_stale_locked(run);
     call_fini_locked(run->link, &call);
     pthread_mutex_unlock(&run->link->lock);
     return status;
@@ -91,5 +98,7 @@ static enum status reset(struct polyak_run *run, const char *average, bool keep,
 
 enum polyak_status polyak_run_reset(struct polyak_run *run, const char *average, bool keep)
 {
-    return api_result(reset(run, average, keep, api_error()));
+    enum status status;
+    WITH_RETRIES(run, status, reset(run, average, keep, api_error()));
+    return api_result(status);
 }

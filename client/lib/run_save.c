@@ -29,8 +29,9 @@ enum polyak_status polyak_run_state(struct polyak_run *run, const char *average,
     struct patience patience;
     *version = NULL;
     enum status status = run_enter(run, &patience, api_error());
-    return api_result(status == STATUS_OK ? open_state(run, average, version, &patience, api_error())
-                                          : status);
+    if (status == STATUS_OK)
+        WITH_RETRIES(run, status, open_state(run, average, version, &patience, api_error()));
+    return api_result(status);
 }
 
 /* The clocks and the meters, with all that was offered and logged in them. */
@@ -40,6 +41,9 @@ static enum status describe(struct polyak_run *run, struct ledger *ledger, json_
     json_t *meters;
     TRY(run_sync(run, ledger, patience, err));
     TRY(daemon_meters(run->client->daemons[0], run->name, true, &meters, patience, err));
+    pthread_mutex_lock(&run->link->lock);
+    run_warn_if_stale_locked(run);
+    pthread_mutex_unlock(&run->link->lock);
     *body = saved_from_ledger(ledger, &run->averages);
     jsonx_put(body, "meters", meters);
     return STATUS_OK;
@@ -58,7 +62,9 @@ static enum status clocks_text(struct polyak_run *run, char **text, struct error
 
 enum polyak_status polyak_run_clocks(struct polyak_run *run, char **clocks)
 {
-    return api_result(clocks_text(run, clocks, api_error()));
+    enum status status;
+    WITH_RETRIES(run, status, clocks_text(run, clocks, api_error()));
+    return api_result(status);
 }
 
 /* Each save has file names of its own, so the last one stays whole until the manifest is replaced. */
@@ -89,12 +95,18 @@ static enum status write_save(struct polyak_run *run, const char *folder, json_t
 {
     struct ledger ledger;
     TRY(run_sync(run, &ledger, patience, err));
+    uint64_t fallbacks = run->synced_fallbacks;
     TRY(folder_make(folder, err));
     for (size_t i = 0; i < run->averages.count; i++)
         if (ledger.clocks[i].fill != FILL_EMPTY)
             TRY(save_average(run, i, folder, files, patience, err));
     json_t *body;
     TRY(describe(run, &ledger, &body, patience, err));
+    if (polyak_run_fallbacks(run) != fallbacks) {
+        json_decref(body);
+        return error_set(err, STATUS_DISCONNECTED, "the daemon at %s restarted during the save",
+                         run->link->endpoint);
+    }
     jsonx_put(&body, "files", json_incref(*files));
     return saved_write_manifest(folder, body, err);
 }
@@ -149,5 +161,7 @@ static enum status save(struct polyak_run *run, const char *folder, struct error
 
 enum polyak_status polyak_run_save(struct polyak_run *run, const char *folder)
 {
-    return api_result(save(run, folder, api_error()));
+    enum status status;
+    WITH_RETRIES(run, status, save(run, folder, api_error()));
+    return api_result(status);
 }

@@ -6,14 +6,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MAX_ARGUMENTS 64
 /* Starting a process on a loaded host takes longer than a short timeout for answers. */
 #define MIN_START_MS 10000
 #define STOP_MS 10000
@@ -39,16 +41,19 @@ static int spawn(pid_t *pid, char *const *arguments, int child_fd)
     return failure;
 }
 
-static enum status start(struct sidecar *sidecar, const char *const *command, struct error *err)
+static enum status start(struct sidecar *sidecar, struct error *err)
 {
-    if (!command[0])
-        return error_set(err, STATUS_INVALID, "the private daemon's command line is empty");
-    const char *arguments[MAX_ARGUMENTS + 2] = {command[0], "--private"};
-    for (size_t i = 1; command[i]; i++) {
-        if (i == MAX_ARGUMENTS)
-            return error_set(err, STATUS_LIMIT, "the private daemon has over %d arguments", MAX_ARGUMENTS);
-        arguments[i + 1] = command[i];
+    char *const *command = sidecar->command;
+    const char *arguments[MAX_SIDECAR_ARGUMENTS + 3] = {command[0], "--private"};
+    size_t count = 2;
+    char folder[MAX_ENDPOINT_BYTES + 32];
+    const char *path = endpoint_path(sidecar->endpoint);
+    if (path) {
+        snprintf(folder, sizeof folder, "--private-folder=%.*s", (int)(strrchr(path, '/') - path), path);
+        arguments[count++] = folder;
     }
+    for (size_t i = 1; command[i]; i++)
+        arguments[count++] = command[i];
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, pair) != 0)
         return error_errno(err, "start", command[0]);
@@ -65,9 +70,10 @@ static enum status start(struct sidecar *sidecar, const char *const *command, st
     return error_errno(err, "start", command[0]);
 }
 
-static enum status await_report(struct sidecar *sidecar, const char *program, uint64_t timeout_ms,
-                                struct error *err)
+static enum status await_report(struct sidecar *sidecar, struct error *err)
 {
+    const char *program = sidecar->command[0];
+    uint64_t timeout_ms = sidecar->timeout_ms;
     struct patience patience = patience_start(timeout_ms > MIN_START_MS ? timeout_ms : MIN_START_MS, NULL);
     TRY(patience_poll(&patience, sidecar->fd, "a sign of life", program, err));
     struct error report;
@@ -81,18 +87,7 @@ static enum status await_report(struct sidecar *sidecar, const char *program, ui
     return STATUS_OK;
 }
 
-enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
-                         struct error *err)
-{
-    *sidecar = (struct sidecar){.fd = -1};
-    TRY(start(sidecar, command, err));
-    enum status status = await_report(sidecar, command[0], timeout_ms, err);
-    if (status != STATUS_OK)
-        sidecar_fini(sidecar);
-    return status;
-}
-
-void sidecar_fini(struct sidecar *sidecar)
+static void stop(struct sidecar *sidecar)
 {
     if (!sidecar->pid)
         return;
@@ -107,4 +102,47 @@ void sidecar_fini(struct sidecar *sidecar)
     forks_close(&sidecar->fd);
     sidecar->pid = 0;
     ipc_sweep();
+}
+
+static enum status launch(struct sidecar *sidecar, struct error *err)
+{
+    TRY(start(sidecar, err));
+    enum status status = await_report(sidecar, err);
+    if (status != STATUS_OK)
+        stop(sidecar);
+    return status;
+}
+
+enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
+                         struct error *err)
+{
+    *sidecar = (struct sidecar){.fd = -1, .timeout_ms = timeout_ms};
+    if (!command[0])
+        return error_set(err, STATUS_INVALID, "the private daemon's command line is empty");
+    for (size_t i = 0; command[i]; i++) {
+        if (i == MAX_SIDECAR_ARGUMENTS)
+            return error_set(err, STATUS_LIMIT, "the private daemon has over %d arguments",
+                             MAX_SIDECAR_ARGUMENTS);
+        if (!(sidecar->command[i] = strdup(command[i])))
+            return error_no_memory(err);
+    }
+    return launch(sidecar, err);
+}
+
+enum status sidecar_revive(struct sidecar *sidecar, struct error *err)
+{
+    /* A dying process closes its sockets one by one, so give the last of them a moment. */
+    if (!sidecar->command[0] ||
+        (sidecar->pid && poll(&(struct pollfd){sidecar->fd, POLLIN, 0}, 1, WAIT_SLICE_MS) == 0))
+        return STATUS_OK;
+    stop(sidecar);
+    return launch(sidecar, err);
+}
+
+void sidecar_fini(struct sidecar *sidecar)
+{
+    stop(sidecar);
+    for (size_t i = 0; sidecar->command[i]; i++)
+        free(sidecar->command[i]);
+    sidecar->command[0] = NULL;
 }

@@ -5,14 +5,20 @@
 
 #include <sys/types.h>
 
+#define MAX_SIDECAR_ARGUMENTS 64
+
 struct sidecar {
-    pid_t pid; /* 0 if there is none */
+    char *command[MAX_SIDECAR_ARGUMENTS + 1]; /* a copy, to start it again */
+    uint64_t timeout_ms;
+    pid_t pid; /* 0 while none is running */
     int fd;
     char endpoint[MAX_ENDPOINT_BYTES + 1];
 };
 
-/* Starts `command`, and waits until it listens. On failure there is nothing to undo. */
+/* Starts `command`, and waits until it listens. Call sidecar_fini() whatever the result. */
 enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
                          struct error *err);
+/* Starts it again at the same endpoint if it has died. Does nothing for a zeroed sidecar. */
+enum status sidecar_revive(struct sidecar *sidecar, struct error *err);
 /* Returns once the daemon has ended and its files are gone. Accepts a zeroed sidecar. */
 void sidecar_fini(struct sidecar *sidecar);

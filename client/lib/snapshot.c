@@ -56,14 +56,18 @@ static enum status begin_locked(struct polyak_run *run, int64_t step, struct pat
                                 struct error *err)
 {
     struct slot planned;
-    TRY(plan_locked(run, step, &planned, err));
-    while (planned.due) {
+    /* Planned anew after each wait, since a resume may have moved the averages' beginnings. */
+    for (;;) {
+        TRY(plan_locked(run, step, &planned, err));
+        if (!planned.due)
+            break;
         enum status status = run_check_locked(run, err);
         struct slot *slot = status == STATUS_OK ? free_slot(run) : NULL;
         if (slot) {
             slot->stage = SLOT_OPEN;
             slot->due = planned.due;
             slot->seed = planned.seed;
+            slot->doomed = run->lacks_once && !planned.seed;
             slot->schedule = planned.schedule;
             run->open = slot;
             return STATUS_OK;
@@ -163,6 +167,17 @@ enum ending {
     END_CANCEL
 };
 
+/* Only its step counts. */
+static void abandon_locked(struct polyak_run *run, const struct slot *slot)
+{
+    run->needs_seed = false;
+    if (slot->seed)
+        return;
+    run->schedule.step = slot->schedule.step;
+    run->schedule.phase = PHASE_RUNNING;
+    run_note_loss_locked(run, (struct losses){1, slot->schedule.step, slot->schedule.step});
+}
+
 static void end(struct polyak_run *run, enum ending ending)
 {
     struct slot *slot = run->open;
@@ -170,7 +185,9 @@ static void end(struct polyak_run *run, enum ending ending)
         return;
     pthread_mutex_lock(&run->link->lock);
     slot->stage = SLOT_FREE;
-    if (ending == END_COMMIT) {
+    if (slot->doomed && ending != END_CANCEL) {
+        abandon_locked(run, slot);
+    } else if (ending == END_COMMIT) {
         run->schedule = slot->schedule;
         run->needs_seed = run->unreported = false;
         keeper_queue_locked(slot);
@@ -195,7 +212,7 @@ static enum status update(struct polyak_run *run, int64_t step, const void *cons
     struct patience patience;
     bool due = false;
     TRY(run_enter(run, &patience, err));
-    if (run->needs_once && step != POLYAK_SEED)
+    if ((run->needs_once || polyak_run_lacks_once(run)) && step != POLYAK_SEED)
         TRY(is_due(run, step, &due, err));
     if (due) {
         TRY(run_send_once(run, addresses, &patience, err));
@@ -214,6 +231,14 @@ enum polyak_status polyak_run_update(struct polyak_run *run, int64_t step, const
     enum status status = update(run, step, addresses, api_error());
     polyak_run_add_stall(run, host_now_us() - started_us);
     return api_result(status);
+}
+
+bool polyak_run_lacks_once(struct polyak_run *run)
+{
+    pthread_mutex_lock(&run->link->lock);
+    bool lacks = run->lacks_once;
+    pthread_mutex_unlock(&run->link->lock);
+    return lacks;
 }
 
 enum polyak_status polyak_run_is_due(struct polyak_run *run, int64_t step, bool *due)

@@ -182,8 +182,7 @@ static enum status fetch(struct polyak_client *client, const char *run, const ch
         uint32_t wait_ms = waiting.timeout_ms < PING_MS ? (uint32_t)waiting.timeout_ms : PING_MS;
         patience_renew(&patience);
         enum status status = version_try(client, daemon, &query, wait_ms, version, &outlook, &patience, err);
-        /* A writer's own fetch must not go looking for a daemon that has died. */
-        if (status != STATUS_AGAIN && (status != STATUS_DISCONNECTED || client->writes))
+        if (status != STATUS_AGAIN && status != STATUS_DISCONNECTED)
             return status;
         if (status == STATUS_AGAIN && outlook.step != last_step && !options.timeout_ms)
             patience_renew(&waiting);
@@ -232,4 +231,9 @@ int64_t polyak_version_step(const struct polyak_version *version)
 uint64_t polyak_version_timeline(const struct polyak_version *version)
 {
     return version->label.timeline;
+}
+
+uint64_t polyak_version_lost(const struct polyak_version *version)
+{
+    return version->label.lost;
 }

@@ -3,6 +3,7 @@
 #include "client/lib/version.h"
 #include "proto/finite.h"
 #include "proto/host.h"
+#include "proto/jsonx.h"
 #include "proto/tensor_file.h"
 
 #include <inttypes.h>
@@ -110,13 +111,13 @@ static enum status with_retries(struct polyak_version *version, attempt_fn *atte
         enum status status = version->read ? STATUS_OK : version_renew(version, patience, err);
         if (status == STATUS_OK)
             status = attempt(version, target, patience, err);
-        bool lost = status == STATUS_STALE || (status == STATUS_DISCONNECTED && !version->client->writes);
+        bool lost = status == STATUS_STALE || status == STATUS_DISCONNECTED;
         if (!lost && status != STATUS_AGAIN)
             return status;
         version_release(version, false);
-        if (status == STATUS_AGAIN)
+        if (status != STATUS_STALE)
             TRY(patience_pause(patience, err));
-        else if (attempts >= MAX_ATTEMPTS)
+        if (status != STATUS_AGAIN && attempts >= MAX_ATTEMPTS)
             return error_set(err, status, "reading average '%s' failed %d times; the last time, %s",
                              version->query.average, attempts, err->message);
     }
@@ -173,9 +174,12 @@ static json_t *metadata_of(const struct polyak_version *version)
     char timeline[24];
     snprintf(step, sizeof step, "%" PRId64, version->label.step);
     snprintf(timeline, sizeof timeline, "%" PRIu64, version->label.timeline);
-    return json_pack("{s:s, s:s, s:s, s:s, s:s}", "format", "pt", "polyak.run", version->query.run,
-                     "polyak.average", version->query.average, "polyak.step", step, "polyak.timeline",
-                     timeline);
+    json_t *metadata =
+        json_pack("{s:s, s:s, s:s, s:s, s:s}", "format", "pt", "polyak.run", version->query.run,
+                  "polyak.average", version->query.average, "polyak.step", step, "polyak.timeline", timeline);
+    if (version->label.lost > 0)
+        jsonx_put(&metadata, "polyak.lost", json_sprintf("%" PRIu64, version->label.lost));
+    return metadata;
 }
 
 static enum status read_to_file(struct polyak_version *version, const void *path, struct patience *patience,

@@ -1,13 +1,39 @@
 #include "daemon/average/state.h"
 
+#include "proto/digest.h"
 #include "proto/local.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* Parts start at different offsets within a page. At the same offset, the lines that one block touches
  * would all fall into one cache set. */
 #define PAGE_BYTES UINT64_C(4096)
 #define STAGGER_BYTES UINT64_C(192)
+
+enum status book_check(const struct book *book, const struct averages *averages, struct error *err)
+{
+    if (!book->run_id || book->timeline < 1 || book->timeline >= MAX_STEP || book->passes >= MAX_STEP ||
+        book->closed > 1 || book->loading & ~(averages_mask(averages) | 1U << PART_ONCE))
+        return error_set(err, STATUS_INVALID, "the run's timeline or counters are out of range");
+    TRY(ledger_check(&book->ledger, averages, err));
+    if (!book->has_once && ledger_folded_step(&book->ledger, averages) != NO_STEP)
+        return error_set(err, STATUS_INVALID, "the tensors that are sent once are missing");
+    return STATUS_OK;
+}
+
+static uint64_t fingerprint_of(const struct layout *layout, const struct averages *averages)
+{
+    uint64_t digest = sizeof(struct state_head);
+    for (const struct tensor *tensor = layout->tensors; tensor < layout->tensors + layout->tensor_count;
+         tensor++) {
+        uint64_t facts[] = {tensor->dtype, tensor->role, tensor->count, tensor->owner};
+        digest = digest_bytes(facts, sizeof facts, digest_bytes(tensor->name, strlen(tensor->name), digest));
+    }
+    for (size_t i = 0; i < averages->count; i++)
+        digest = digest_bytes(averages->items[i].rule.text, strlen(averages->items[i].rule.text), digest);
+    return digest;
+}
 
 void state_init(struct state *state, const struct layout *layout, const struct averages *averages)
 {
@@ -23,14 +49,17 @@ void state_init(struct state *state, const struct layout *layout, const struct a
         state->bytes += state->parts[i].bytes;
     }
     lanes_cut(&state->lanes, layout, &state->slot);
+    state->fingerprint = fingerprint_of(layout, averages);
+    state->book.has_once = state->parts[PART_ONCE].bytes == 0;
+    ledger_init(&state->book.ledger, averages);
 }
 
 void state_format(struct state *state, void *memory)
 {
     state->head = memory;
     state->head->shm_version = SHM_VERSION;
-    state->book.has_once = state->parts[PART_ONCE].bytes == 0;
-    ledger_init(&state->book.ledger, state->averages);
+    state->head->fingerprint = state->fingerprint;
+    state->pass = (struct pass_record){0};
     state_publish(state);
 }
 
@@ -39,6 +68,24 @@ void state_publish(struct state *state)
     uint32_t spare = !atomic_load(&state->head->current_book);
     state->head->books[spare] = state->book;
     atomic_store(&state->head->current_book, spare);
+    state->revision++;
+}
+
+void state_keep_meters(struct state *state, const char *text, size_t bytes)
+{
+    uint32_t spare = !atomic_load(&state->head->current_meters);
+    memcpy((char *)state->head + state->bytes + spare * MAX_KEPT_METER_BYTES, text, bytes);
+    state->head->meter_bytes[spare] = bytes;
+    atomic_store(&state->head->current_meters, spare);
+}
+
+const char *state_kept_meters(const struct state *state, const void *memory, size_t *bytes)
+{
+    const struct state_head *head = memory;
+    uint32_t current = atomic_load(&head->current_meters) != 0;
+    uint64_t claimed = *(const volatile uint64_t *)&head->meter_bytes[current];
+    *bytes = claimed < MAX_KEPT_METER_BYTES ? claimed : MAX_KEPT_METER_BYTES;
+    return (const char *)memory + state->bytes + current * MAX_KEPT_METER_BYTES;
 }
 
 static void begin_timeline(struct state *state)
@@ -57,6 +104,30 @@ void state_inherit(struct state *state)
         book->has_once &= !mask_has(book->loading, PART_ONCE);
         book->loading = 0;
     }
+    begin_timeline(state);
+}
+
+void state_resume(struct state *state, uint64_t timeline)
+{
+    struct schedule *schedule = &state->book.ledger.schedule;
+    state->committed_step = ledger_folded_step(&state->book.ledger, state->averages);
+    /* On a later timeline, the answer to a restart was lost, and nothing has been offered since. */
+    if (state->book.timeline == timeline && schedule->phase == PHASE_RUNNING)
+        schedule->step = state->committed_step;
+    state_publish(state);
+}
+
+void state_start_over(struct state *state, const struct schedule *schedule, uint64_t timeline)
+{
+    struct book *book = &state->book;
+    book->ledger.schedule = *schedule;
+    for (size_t i = 0; i < state->averages->count; i++) {
+        book->ledger.clocks[i] = CLOCK_EMPTY;
+        schedule_start_now(&book->ledger.schedule, state->averages, i);
+    }
+    book->loading = 0;
+    book->has_once = state->parts[PART_ONCE].bytes == 0;
+    book->timeline = timeline > book->timeline ? timeline : book->timeline;
     begin_timeline(state);
 }
 
@@ -82,8 +153,12 @@ static enum status check_follows(const struct state *state, const struct schedul
 enum status state_report(struct state *state, const struct schedule *schedule, struct error *err)
 {
     TRY(check_follows(state, schedule, err));
-    state->book.ledger.schedule = *schedule;
-    state_publish(state);
+    struct schedule *own = &state->book.ledger.schedule;
+    /* A flush that brings no news is no reason for a checkpoint. */
+    bool same = schedule_equal(own, schedule);
+    *own = *schedule;
+    if (!same)
+        state_publish(state);
     return STATUS_OK;
 }
 

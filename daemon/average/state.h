@@ -1,9 +1,10 @@
 /* One run's averages, and the bookkeeping that goes with them, in a block of memory that can outlive
  * the daemon.
  *
- * The block is a head, then each average, then the tensors that are sent once. The head is changed only in
- * steps that leave it whole if the process dies. A trainer can map the block, so the daemon works from its
- * own copies and does not read the head back. No I/O. Loop thread only, except where a function says. */
+ * The block is a head, then each average, then the tensors that are sent once, then two areas for the meters.
+ * The head is changed only in steps that leave it whole if the process dies. A trainer can map the block, so
+ * the daemon works from its own copies and does not read the head back. No I/O. Loop thread only, except
+ * where a function says. */
 #pragma once
 
 #include "daemon/average/lanes.h"
@@ -11,12 +12,18 @@
 #include "proto/ledger.h"
 
 struct book {
+    uint64_t run_id; /* tells the run from an earlier one of its name */
+    uint64_t writer; /* the last writer's token */
+    uint32_t closed;
     uint64_t timeline;
     uint64_t passes;  /* finished so far */
     uint32_t loading; /* parts that are being overwritten; nothing is served or folded meanwhile */
     uint32_t has_once;
     struct ledger ledger;
 };
+
+/* For a book that came from outside. */
+enum status book_check(const struct book *book, const struct averages *averages, struct error *err);
 
 /* A pass is under way while its number is the book's `passes` plus 1. */
 struct pass_record {
@@ -31,7 +38,12 @@ struct pass_record {
 struct state_head {
     uint32_t shm_version;
     _Atomic uint32_t current_book;
+    uint64_t fingerprint;
     struct book books[2];
+    uint32_t failed_replays;
+    uint64_t replay_progress; /* how far the pass had got when it was last replayed */
+    _Atomic uint32_t current_meters;
+    uint64_t meter_bytes[2];
     struct pass_record pass;
     struct journal journals[MAX_LANES];
 };
@@ -43,16 +55,27 @@ struct state {
     struct placement parts[PART_ONCE + 1]; /* by average, and at PART_ONCE */
     uint64_t part_offsets[PART_ONCE + 1];
     uint64_t bytes;
-    struct lanes lanes; /* of a pass */
-    struct state_head *head;
+    struct lanes lanes;      /* of a pass */
+    uint64_t fingerprint;    /* of the tensors and the rules */
+    struct state_head *head; /* NULL while it has no memory */
+    uint64_t revision;       /* rises with every change */
+    uint32_t failed_replays;
+    uint64_t replay_progress;
     struct book book;
     struct pass_record pass;
     int64_t committed_step; /* of the last snapshot accepted for folding */
 };
 
-/* Works out the block's size. The layout and the averages must outlive the state. */
+/* Works out the block's size, and starts an empty book. The layout and the averages must outlive the state.
+ */
 void state_init(struct state *state, const struct layout *layout, const struct averages *averages);
-/* Starts an empty run in `memory`: `bytes` of zeros, aligned to 64. */
+/* With the meters' areas, which are mostly never touched. */
+static inline uint64_t state_memory_bytes(const struct state *state)
+{
+    return state->bytes + 2 * MAX_KEPT_METER_BYTES;
+}
+
+/* Puts the book into `memory`, which is aligned to 64 and has a head of zeros. */
 void state_format(struct state *state, void *memory);
 
 /* Any thread. */
@@ -66,6 +89,21 @@ void state_publish(struct state *state);
 
 /* Begins a timeline for a new writer. Nothing may be waiting to be folded. */
 void state_inherit(struct state *state);
+
+/* Lets the last writer, which was on `timeline`, commit again what was not folded. */
+void state_resume(struct state *state, uint64_t timeline);
+/* Begins a timeline after `timeline` with empty averages, for a writer whose state is gone. */
+void state_start_over(struct state *state, const struct schedule *schedule, uint64_t timeline);
+
+static inline bool state_has_unfinished_pass(const struct state *state)
+{
+    return state->pass.count > 0 && state->pass.number == state->book.passes + 1;
+}
+
+/* Replaces the text that is kept for the meters, all or nothing. It has at most MAX_KEPT_METER_BYTES. */
+void state_keep_meters(struct state *state, const char *text, size_t bytes);
+/* The text that was last kept in `memory`. */
+const char *state_kept_meters(const struct state *state, const void *memory, size_t *bytes);
 
 /* Takes the writer's schedule, if it follows from the last one. */
 enum status state_report(struct state *state, const struct schedule *schedule, struct error *err);

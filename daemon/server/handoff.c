@@ -23,7 +23,23 @@ static const struct segment *find_segment(const struct session *session, uint64_
     return NULL;
 }
 
-static bool answer(struct handoff *handoff, struct handoff_packet *packet)
+/* Takes over `fd`. */
+static bool take_offer(struct session *session, uint64_t segment, int fd)
+{
+    for (enum offer offer = 0; session && offer < OFFER_COUNT; offer++) {
+        if (segment != OFFER_SEGMENT(offer))
+            continue;
+        /* The state's comes first, so it begins a new attempt. */
+        if (offer == OFFER_STATE || session->offered[offer] >= 0)
+            session_drop_offers(session);
+        session->offered[offer] = fd;
+        return true;
+    }
+    close(fd);
+    return false;
+}
+
+static bool answer(struct handoff *handoff, struct handoff_packet *packet, int fd)
 {
     struct session *session = session_find(handoff->server, packet->session);
     if (session && !session->handoff && !handoff->session && packet->shm_version == SHM_VERSION) {
@@ -33,7 +49,8 @@ static bool answer(struct handoff *handoff, struct handoff_packet *packet)
     bool bound = session && session == handoff->session;
     const struct segment *segment = bound && packet->segment ? find_segment(session, packet->segment) : NULL;
     packet->shm_version = SHM_VERSION;
-    packet->granted = bound && (segment || !packet->segment);
+    packet->granted = fd >= 0 ? take_offer(bound ? session : NULL, packet->segment, fd)
+                              : bound && (segment || !packet->segment);
     return handoff_send(handoff->fd, packet, segment ? segment->fd : -1);
 }
 
@@ -42,8 +59,9 @@ static void on_readable(uv_poll_t *handle, int status, int events)
     (void)events;
     struct handoff *handoff = handle->data;
     struct handoff_packet packet;
-    int received = status < 0 ? -1 : handoff_receive(handoff->fd, &packet, NULL);
-    if (received == 0 || (received > 0 && answer(handoff, &packet)))
+    int fd = -1;
+    int received = status < 0 ? -1 : handoff_receive(handoff->fd, &packet, &fd);
+    if (received == 0 || (received > 0 && answer(handoff, &packet, fd)))
         return;
     if (handoff->session)
         session_free(handoff->session);

@@ -61,7 +61,7 @@ enum status handle_restart(const struct request *request, struct error *err)
         metering_cancel_load(&run->metering);
     metering_begin_timeline(run);
     run->yield_until_ms = 0;
-    run_send_timeline(run, request->message->id);
+    run_send_timeline(run, request->message->id, POLYAK__RESUMED__NOT_RESUMED);
     run_advance(run);
     return STATUS_OK;
 }

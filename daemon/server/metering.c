@@ -1,7 +1,12 @@
 #include "daemon/server/metering.h"
 
 #include "daemon/server/run.h"
+#include "daemon/system/log.h"
 #include "proto/host.h"
+#include "proto/jsonx.h"
+
+#include <stdlib.h>
+#include <string.h>
 
 enum status metering_init(struct run *run, struct error *err)
 {
@@ -24,6 +29,56 @@ void metering_fini(struct metering *metering)
     board_free(metering->loaded);
     appender_free(metering->meter_log);
     appender_free(metering->score_log);
+}
+
+void metering_replace_board(struct metering *metering, struct board *board)
+{
+    board_free(metering->board);
+    metering->board = board;
+    metering->revision++;
+}
+
+void metering_keep(struct run *run, bool now)
+{
+    struct metering *metering = &run->metering;
+    uint64_t now_ms = uv_now(run->server->loop);
+    if (!run->writer || metering->kept_revision == metering->revision ||
+        (!now && now_ms - metering->kept_ms < KEEP_METERS_MS))
+        return;
+    json_t *json = board_to_json(metering->board);
+    char *text = json_dumps(json, JSON_COMPACT);
+    if (text && strlen(text) <= MAX_KEPT_METER_BYTES)
+        state_keep_meters(&run->state, text, strlen(text));
+    if (text)
+        metering->kept_revision = metering->revision;
+    metering->kept_ms = now_ms;
+    free(text);
+    json_decref(json);
+}
+
+static enum status parse_board(const void *text, size_t bytes, struct board **board, struct error *err)
+{
+    json_t *saved;
+    *board = NULL;
+    TRY(jsonx_parse(text, bytes, JSON_DECODE_ANY, "the saved meters are no JSON", &saved, err));
+    enum status status = board_from_json(json_is_null(saved) ? NULL : saved, board, err);
+    json_decref(saved);
+    return status;
+}
+
+enum status metering_recover(struct run *run, const void *memory, struct error *err)
+{
+    size_t bytes;
+    struct board *board;
+    const char *text = state_kept_meters(&run->state, memory, &bytes);
+    if (bytes == 0)
+        return STATUS_OK;
+    enum status status = parse_board(text, bytes, &board, err);
+    if (status == STATUS_OK)
+        metering_replace_board(&run->metering, board);
+    else if (status != STATUS_NO_MEMORY)
+        log_error("run '%s' lost its meters: %s", run->name, err->message);
+    return status == STATUS_NO_MEMORY ? status : STATUS_OK;
 }
 
 void metering_begin_pass(struct run *run)
@@ -60,10 +115,7 @@ enum status metering_prepare_load(struct run *run, const void *json, size_t byte
 {
     struct board *board = NULL;
     if (bytes > 0) {
-        json_t *saved = json_loadb(json, bytes, JSON_DECODE_ANY, NULL);
-        enum status status = saved ? board_from_json(json_is_null(saved) ? NULL : saved, &board, err)
-                                   : error_set(err, STATUS_INVALID, "the saved meters are no JSON");
-        json_decref(saved);
+        enum status status = parse_board(json, bytes, &board, err);
         if (status == STATUS_OK)
             status = board_carry_over(board, run->metering.board, strict, err);
         if (status != STATUS_OK) {
@@ -83,16 +135,18 @@ void metering_begin_timeline(struct run *run)
     /* After a full reset the steps may begin again, so none of the old ones can be told from a new one. */
     int64_t fork = book->ledger.schedule.phase == PHASE_RESTARTED ? NO_STEP : book->ledger.schedule.step;
     metering->forks[book->timeline % KEPT_FORKS] = fork;
-    if (!metering->first_timeline)
+    if (metering->last_timeline + 1 != book->timeline || !metering->first_timeline)
         metering->first_timeline = book->timeline;
+    metering->last_timeline = book->timeline;
     scores_cut(&metering->board->scores, fork);
     gauge_forget(&metering->gauge);
-    if (!metering->loaded)
-        return;
-    /* A score often comes after the save of the step that it is for. */
-    scores_merge(&metering->loaded->scores, &metering->board->scores);
-    metering->loaded->scores.set_aside = metering->board->scores.set_aside;
-    board_free(metering->board);
-    metering->board = metering->loaded;
-    metering->loaded = NULL;
+    if (metering->loaded) {
+        /* A score often comes after the save of the step that it is for. */
+        scores_merge(&metering->loaded->scores, &metering->board->scores);
+        metering->loaded->scores.set_aside = metering->board->scores.set_aside;
+        metering_replace_board(metering, metering->loaded);
+        metering->loaded = NULL;
+    }
+    metering->revision++;
+    metering_keep(run, true);
 }

@@ -16,7 +16,10 @@ struct metering {
     struct appender *meter_log, *score_log;
     double started;            /* seconds since 1970 */
     int64_t forks[KEPT_FORKS]; /* by timeline: the last step that it shares with the one before */
-    uint64_t first_timeline;   /* of those in `forks` */
+    uint64_t first_timeline, last_timeline; /* of those in `forks` */
+
+    uint64_t revision; /* rises with every change to the board */
+    uint64_t kept_revision, kept_ms;
 
     struct gauge gauge;
     double stall_seconds;
@@ -27,6 +30,15 @@ struct metering {
 /* Call metering_fini() whatever the result. */
 enum status metering_init(struct run *run, struct error *err);
 void metering_fini(struct metering *metering);
+
+/* Takes over `board`. */
+void metering_replace_board(struct metering *metering, struct board *board);
+
+/* Copies the board into the state's memory if it has changed: `now`, or if the last copy is old enough. */
+void metering_keep(struct run *run, bool now);
+/* Takes the board that a killed daemon left in `memory`. Damaged meters are no reason to give up the
+ * averages. */
+enum status metering_recover(struct run *run, const void *memory, struct error *err);
 
 void metering_begin_pass(struct run *run);
 /* After pass_finish(), before the slots are given back. */

@@ -13,7 +13,7 @@ static const char *run_condition(const struct run *run)
 {
     if (run->state.book.loading)
         return "loading";
-    return run->closed ? "closed" : run_has_live_writer(run) ? "running" : "abandoned";
+    return run->state.book.closed ? "closed" : run_has_live_writer(run) ? "running" : "abandoned";
 }
 
 static json_t *describe_average(const struct run *run, size_t index)
@@ -52,6 +52,15 @@ static void put_costs(json_t **object, const struct metering *metering)
                     appender_lost_bytes(metering->meter_log) + appender_lost_bytes(metering->score_log));
 }
 
+static json_t *describe_checkpoint(const struct keeping *keeping)
+{
+    if (!keeping->enabled)
+        return json_null();
+    return json_pack("{s:o, s:o, s:s?}", "step", jsonx_step(keeping->saved_step), "time",
+                     jsonx_real(keeping->saved_time > 0 ? keeping->saved_time : NAN), "error",
+                     keeping->failure.status == STATUS_OK ? NULL : keeping->failure.message);
+}
+
 static uint64_t lag_steps(const struct run *run)
 {
     int64_t folded = ledger_folded_step(&run->state.book.ledger, &run->averages);
@@ -72,6 +81,12 @@ json_t *overview_of_run(const struct run *run)
     jsonx_put_count(&object, "lag_steps", lag_steps(run));
     jsonx_put_count(&object, "skipped", ledger->schedule.skipped);
     jsonx_put_count(&object, "rejected", ledger->schedule.rejected + run->refused);
+    jsonx_put_count(&object, "lost", ledger->schedule.lost.count);
+    jsonx_put(&object, "lost_steps",
+              jsonx_range(ledger->schedule.lost.count > 0, ledger->schedule.lost.first_step,
+                          ledger->schedule.lost.last_step));
+    jsonx_put(&object, "in_memory", json_boolean(!run_is_shelved(run)));
+    jsonx_put(&object, "checkpoint", describe_checkpoint(&run->keeping));
     jsonx_put_count(&object, "tensors", run->layout.tensor_count);
     jsonx_put_count(&object, "snapshot_bytes", run->state.slot.bytes);
     jsonx_put_count(&object, "memory_bytes", run->charge.bytes + run->slots.charge.bytes);
@@ -103,10 +118,11 @@ enum status handle_status(const struct request *request, struct error *err)
     const char *name = request->message->status->run;
     struct run *only = NULL;
     if (*name)
-        TRY(run_lookup(server, name, &only, err));
+        TRY(run_lookup(request->session, name, &only, err));
     json_t *runs = json_array();
     for (size_t i = 0; i < server->run_count; i++)
-        if (!only || only == server->runs[i])
+        if (only ? only == server->runs[i]
+                 : identity_may_read(&request->session->identity, server->runs[i]->owner))
             jsonx_append(&runs, overview_of_run(server->runs[i]));
     return request_send_json(
         request, json_pack("{s:o, s:o}", "daemon", overview_of_daemon(server), "runs", runs), err);
@@ -115,12 +131,14 @@ enum status handle_status(const struct request *request, struct error *err)
 enum status handle_remove(const struct request *request, struct error *err)
 {
     struct run *run;
-    TRY(run_lookup(request->server, request->message->remove->run, &run, err));
+    TRY(run_lookup(request->session, request->message->remove->run, &run, err));
+    TRY(identity_check_write(&request->session->identity, run->name, run->owner, err));
     if (run_has_live_writer(run))
         return error_set(err, STATUS_IN_USE, "run '%s' still has a writer; end its trainer first", run->name);
     if (run->writer)
         session_free(run->writer);
     log_info("run '%s' removed", run->name);
+    keeping_erase(run);
     run_remove(run);
     return request_done(request);
 }

@@ -1,5 +1,6 @@
 /* Chooses and runs a run's next job. Passes and freezes take turns, so neither side starves the other. */
 #include "daemon/server/run.h"
+#include "daemon/system/log.h"
 
 #include <string.h>
 
@@ -28,28 +29,44 @@ static bool job_is_back(struct run *run)
 static void populate_work(void *context, size_t lane)
 {
     struct run *run = context;
-    if (!segment_populate(&run->state_segment, lane, POPULATE_LANES) ||
-        !segment_populate(&run->slots.segment, lane, POPULATE_LANES))
+    if (!segment_populate(&run->state_segment, run->state.bytes, lane, POPULATE_LANES) ||
+        !segment_populate(&run->slots.segment, run->slots.segment.bytes, lane, POPULATE_LANES))
         run->populate_failed = true;
-}
-
-static void populate_done(void *context)
-{
-    struct run *run = context;
-    if (job_is_back(run))
-        writer_attached(run, !run->populate_failed);
-}
-
-void run_populate(struct run *run)
-{
-    run->populate_failed = false;
-    submit(run, populate_work, POPULATE_LANES, populate_done);
 }
 
 static void pass_work(void *context, size_t lane)
 {
     const struct run *run = context;
     pass_run_lane(&run->state, run->server->kernels, run->slots.segment.memory, lane);
+}
+
+static void replay_done(void *context)
+{
+    struct run *run = context;
+    if (!job_is_back(run))
+        return;
+    pass_finish(&run->state);
+    attach_finish(run, !run->populate_failed);
+}
+
+static void populate_done(void *context)
+{
+    struct run *run = context;
+    if (!job_is_back(run))
+        return;
+    if (!state_has_unfinished_pass(&run->state)) {
+        attach_finish(run, !run->populate_failed);
+        return;
+    }
+    log_info("run '%s' replays the pass that was under way", run->name);
+    state_begin_replay(&run->state);
+    submit(run, pass_work, run->state.lanes.count, replay_done);
+}
+
+void run_populate(struct run *run)
+{
+    run->populate_failed = false;
+    submit(run, populate_work, POPULATE_LANES, populate_done);
 }
 
 static void pass_done(void *context)
@@ -102,7 +119,7 @@ static bool start_freeze(struct run *run)
 {
     bool urgent_only =
         (run->froze_last && run->slots.queued > 0) || uv_now(run->server->loop) < run->yield_until_ms;
-    if (!reads_begin_freeze(run, urgent_only))
+    if (!keeping_advance(run) && !reads_begin_freeze(run, urgent_only))
         return false;
     run->froze_last = true;
     submit(run, freeze_work, run->freeze.lanes.count, freeze_done);
@@ -111,10 +128,12 @@ static bool start_freeze(struct run *run)
 
 enum status run_check_idle(struct run *run, struct error *err)
 {
-    if (!run->busy && run->slots.queued == 0)
+    /* The last step of a checkpoint reads the tensors that are sent once where they lie. */
+    bool saving_once = run->keeping.finishing && run->state.parts[PART_ONCE].bytes > 0;
+    if (!run->busy && run->slots.queued == 0 && !saving_once)
         return STATUS_OK;
     run->yield_until_ms = uv_now(run->server->loop) + YIELD_MS;
-    return error_set(err, STATUS_AGAIN, "the daemon is still folding or freezing");
+    return error_set(err, STATUS_AGAIN, "the daemon is still folding, freezing or reading it back");
 }
 
 void run_advance(struct run *run)
@@ -125,6 +144,8 @@ void run_advance(struct run *run)
         return;
     if (run->slots.queued > 0)
         start_pass(run);
+    else if (run->server->stopping && keeping_is_settled(run))
+        run_remove(run);
     else if (!run->writer && run->slots.segment.id)
         run_drop_slots(run);
 }

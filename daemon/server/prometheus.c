@@ -30,6 +30,8 @@ static const struct family {
     {OF_RUN, "skipped", "run_skipped_snapshots_total", "Snapshots skipped for want of a slot or a daemon."},
     {OF_RUN, "rejected", "run_rejected_snapshots_total",
      "Snapshots rejected for NaN, Inf or a racing write."},
+    {OF_RUN, "lost", "run_lost_snapshots",
+     "Snapshots that the averages lack, since a daemon died with them."},
     {OF_RUN, "stall_seconds", "run_stall_seconds_total", "Time that the trainer spent waiting for Polyak."},
     {OF_RUN, "passes", "run_passes_total", "Passes over the averages."},
     {OF_RUN, "pass_seconds", "run_pass_seconds_total", "Time spent in passes."},

@@ -47,8 +47,8 @@ static enum status no_value_yet(const struct run *run, size_t index, enum status
     return error_set(err, status,
                      "average '%s' of run '%s' has no value%s: it starts after step %" PRId64
                      ", and the run %s step %" PRId64,
-                     run->averages.items[index].name, run->name, run->closed ? "" : " yet",
-                     schedule->origin[index], run->closed ? "closed at" : "is at",
+                     run->averages.items[index].name, run->name, run->state.book.closed ? "" : " yet",
+                     schedule->origin[index], run->state.book.closed ? "closed at" : "is at",
                      schedule->step > 0 ? schedule->step : 0);
 }
 
@@ -59,7 +59,7 @@ static enum status check_wanted(const struct run *run, const struct read *read, 
     const struct book *book = &run->state.book;
     const struct clock *clock = &book->ledger.clocks[index];
     bool waits = read->want != POLYAK__WANT__NEWEST && read->want != POLYAK__WANT__STATE;
-    enum status later = waits && !run->closed ? STATUS_AGAIN : STATUS_NO_VALUE;
+    enum status later = waits && !run->state.book.closed ? STATUS_AGAIN : STATUS_NO_VALUE;
     if (book->loading)
         return error_set(err, later,
                          "run '%s' is being loaded, or a load was interrupted and must be repeated",
@@ -68,14 +68,14 @@ static enum status check_wanted(const struct run *run, const struct read *read, 
         return STATUS_OK;
     if (clock->fill != FILL_READY)
         return no_value_yet(run, index, later, err);
-    if (read->want == POLYAK__WANT__NEXT && read->timeline == book->timeline && read->step == clock->step)
-        return error_set(err, run->closed ? STATUS_END : STATUS_AGAIN,
+    if (read->want == POLYAK__WANT__NEXT && read->timeline == book->timeline && read->step >= clock->step)
+        return error_set(err, run->state.book.closed ? STATUS_END : STATUS_AGAIN,
                          "run '%s' has no version after step %" PRId64, run->name, clock->step);
     bool too_early = read->want != POLYAK__WANT__NEXT && waits && clock->step < read->step;
     if (too_early || (read->want == POLYAK__WANT__EXACTLY && clock->step != read->step))
         return error_set(err, too_early ? later : STATUS_NO_VALUE,
                          "average '%s' of run '%s' %s step %" PRId64 ", not %" PRId64, read->average,
-                         run->name, run->closed ? "ended at" : "is at", clock->step, read->step);
+                         run->name, run->state.book.closed ? "ended at" : "is at", clock->step, read->step);
     return STATUS_OK;
 }
 
@@ -115,8 +115,9 @@ static void serve(struct session *session, struct read *read, struct run *run, s
     label.step = version->key.step;
     label.timeline = version->key.timeline;
     label.bytes = version->bytes;
-    label.table = run->table_id;
+    label.table = run->state.book.run_id;
     label.wide = run->averages.items[version->key.average].rule.wide;
+    label.lost = run->state.book.ledger.schedule.lost.count;
     label.segment = version->segment.id;
     label.generation = version->generation;
     Polyak__Reply reply = reply_for(NULL);
@@ -124,7 +125,7 @@ static void serve(struct session *session, struct read *read, struct run *run, s
     reply.label = &label;
     zmq_msg_t table;
     zmq_msg_init(&table);
-    if (read->known_table != run->table_id)
+    if (read->known_table != run->state.book.run_id)
         zmq_msg_copy(&table, &run->table);
     session_send(session, read->id, &reply, &table);
 }
@@ -148,10 +149,10 @@ static void answer(struct session *session, struct read *read)
 {
     struct error err;
     struct run *run;
-    enum status status = run_lookup(session->server, read->run, &run, &err);
+    enum status status = run_lookup(session, read->run, &run, &err);
     if (status == STATUS_OK)
         status = try_serve(session, read, run, &err);
-    else if (read->want == POLYAK__WANT__NEXT)
+    else if (status == STATUS_NOT_FOUND && read->want == POLYAK__WANT__NEXT)
         status = err.status = STATUS_AGAIN;
     bool patient = status == STATUS_AGAIN && uv_now(session->server->loop) - read->since_ms < read->wait_ms;
     if (status != STATUS_OK && !patient)
@@ -170,6 +171,12 @@ void reads_answer_run(struct run *run)
         answer(at.session, at.read);
 }
 
+void reads_refuse(const struct run *run, const struct error *err)
+{
+    for (struct cursor at = waiting_for(run); cursor_next(&at);)
+        refuse(at.session, at.read, run, err);
+}
+
 bool reads_begin_freeze(struct run *run, bool urgent_only)
 {
     struct cursor best = {0};
@@ -186,6 +193,11 @@ bool reads_begin_freeze(struct run *run, bool urgent_only)
             best_key = key;
             best_is_urgent = urgent;
         }
+    }
+    if (best.read && run_is_shelved(run)) {
+        if (shelf_fetch(run, &err) != STATUS_AGAIN)
+            reads_refuse(run, &err);
+        return false;
     }
     struct version *version = best.read ? versions_choose(run, best_is_urgent) : NULL;
     if (!version)

@@ -44,6 +44,9 @@ struct watch {
 void reads_answer(struct server *server);
 void reads_answer_run(struct run *run);
 
+/* Fails every read that waits for the run. */
+void reads_refuse(const struct run *run, const struct error *err);
+
 /* Prepares run->freeze for the read whose turn it is. False if there is none, or no buffer for it. Bookings
  * and the writer's own reads are urgent. */
 bool reads_begin_freeze(struct run *run, bool urgent_only);

@@ -84,6 +84,8 @@ enum status handle_define(const struct request *request, struct error *err)
                                 meter->verbosity};
     }
     TRY(board_register(request->run->metering.board, specs, define->n_meters, err));
+    request->run->metering.revision++;
+    metering_keep(request->run, true);
     return request_done(request);
 }
 
@@ -136,6 +138,7 @@ enum status handle_record(const struct request *request, struct error *err)
         struct output output;
         output_init(&output, request->run, record->console);
         apply_events(metering->board, events, &(struct reporter){on_report, &output});
+        metering->revision += events->n_kinds > 0;
         metering->board->dropped += record->dropped;
         metering->stall_seconds += (double)record->stall_us / 1e6;
         output_finish(&output, metering->meter_log, request);
@@ -157,6 +160,8 @@ enum status handle_parameters(const struct request *request, struct error *err)
         parameters ? board_add_parameters(metering->board, parameters, err)
                    : error_set(err, STATUS_INVALID, "the hyperparameters are no JSON: %s", problem.text);
     if (status == STATUS_OK) {
+        metering->revision++;
+        metering_keep(request->run, true);
         struct output output;
         output_init(&output, request->run, request->message->parameters->console);
         if (output.console.stream)
@@ -175,7 +180,8 @@ static bool is_in_history(const struct run *run, uint64_t timeline, int64_t step
     const struct book *book = &run->state.book;
     timeline = timeline ? timeline : book->timeline;
     if (timeline > book->timeline || book->timeline - timeline >= KEPT_FORKS ||
-        timeline + 1 < run->metering.first_timeline)
+        (timeline < book->timeline &&
+         (timeline + 1 < run->metering.first_timeline || run->metering.last_timeline != book->timeline)))
         return false;
     while (timeline++ < book->timeline)
         if (step > run->metering.forks[timeline % KEPT_FORKS])
@@ -189,7 +195,7 @@ enum status handle_score(const struct request *request, struct error *err)
     struct run *run;
     struct series *series[MAX_SERIES];
     size_t index;
-    TRY(run_lookup(request->server, score->run, &run, err));
+    TRY(run_lookup(request->session, score->run, &run, err));
     TRY(averages_find(&run->averages, run->name, score->average, &index, err));
     if (score->n_names != score->n_values || score->n_names > MAX_SERIES || score->step < 0)
         return error_set(err, STATUS_INVALID,
@@ -210,6 +216,7 @@ enum status handle_score(const struct request *request, struct error *err)
         if (output.log.stream)
             lines_log_score(output.log.stream, output.stamp, series[i], score->step, score->values[i]);
     }
+    run->metering.revision++;
     scores->set_aside += kept ? 0 : score->n_names;
     return output_finish(&output, run->metering.score_log, request);
 }
@@ -218,7 +225,7 @@ enum status handle_meters(const struct request *request, struct error *err)
 {
     const Polyak__Meters *query = request->message->meters;
     struct run *run;
-    TRY(run_lookup(request->server, query->run, &run, err));
+    TRY(run_lookup(request->session, query->run, &run, err));
     struct board *board = run->metering.board;
     return request_send_json(request, query->as_saved ? board_to_json(board) : board_view(board, true), err);
 }

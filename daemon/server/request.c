@@ -105,7 +105,11 @@ static enum status find_session(struct request *request, const struct peer *peer
                              "the client speaks protocol %" PRIu32
                              " and the daemon %d; upgrade the older one",
                              message->hello->protocol, PROTOCOL_VERSION);
-        return session_new(request->server, peer, &request->session, err);
+        struct identity identity;
+        TRY(access_identify(&request->server->access, request->control, &identity, err));
+        TRY(session_new(request->server, peer, &request->session, err));
+        request->session->identity = identity;
+        return STATUS_OK;
     }
     request->session = session_find(request->server, message->session);
     if (!request->session || memcmp(&request->session->peer, peer, sizeof *peer) != 0)
@@ -141,7 +145,7 @@ void request_dispatch(struct server *server, const struct peer *peer, zmq_msg_t 
     Polyak__Request *message = NULL;
     if (zmq_msg_size(control) <= MAX_CONTROL_BYTES)
         message = wire_unpack(&polyak__request__descriptor, zmq_msg_data(control), zmq_msg_size(control));
-    struct request request = {.server = server, .message = message, .bulk = bulk};
+    struct request request = {.server = server, .control = control, .message = message, .bulk = bulk};
     struct error err;
     if (serve(&request, peer, frame_count, &err) != STATUS_OK) {
         Polyak__Reply reply = reply_for(&err);

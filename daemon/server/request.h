@@ -12,6 +12,7 @@ struct request {
     struct server *server;
     struct session *session;
     struct run *run; /* for a writer's request: the run that it writes */
+    zmq_msg_t *control;
     const Polyak__Request *message;
     zmq_msg_t *bulk; /* empty if there was none */
 };
@@ -32,8 +33,10 @@ typedef enum status handler(const struct request *request, struct error *err);
 
 /* overview.c */
 handler handle_status, handle_remove;
+/* attach.c */
+handler handle_attach;
 /* writer.c */
-handler handle_attach, handle_report, handle_close;
+handler handle_report, handle_close;
 /* snapshots.c */
 handler handle_push, handle_commit;
 /* loads.c */

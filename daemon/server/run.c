@@ -10,27 +10,54 @@
 #include <stdlib.h>
 #include <string.h>
 
-static uint64_t slots_bytes(const struct run *run, uint32_t count)
+uint64_t run_slots_bytes(const struct run *run, uint32_t count)
 {
     return count * slot_stride(run->state.slot.bytes);
 }
 
-static enum status reserve(struct run *run, uint32_t slot_count, struct error *err)
+uint64_t run_memory_bytes(const struct run *run)
+{
+    return run->state.bytes + VERSION_COUNT * versions_usual_bytes(run);
+}
+
+enum status run_take_memory(struct run *run, const struct segment *kept, struct error *err)
+{
+    struct segment segment;
+    if (!run->charge.bytes)
+        TRY(charge_init(&run->charge, &run->server->budget, run_memory_bytes(run), err));
+    if (!kept &&
+        segment_init(&segment, "polyak-state", state_memory_bytes(&run->state), false, err) != STATUS_OK) {
+        run_drop_memory(run);
+        return err->status;
+    }
+    segment_fini(&run->state_segment, &run->server->pool);
+    run->state_segment = kept ? *kept : segment;
+    return kept ? STATUS_OK : segment_lock(&run->state_segment, err);
+}
+
+void run_drop_memory(struct run *run)
+{
+    for (size_t i = 0; i < VERSION_COUNT; i++) {
+        reads_evict(run->server, &run->versions[i]);
+        segment_fini(&run->versions[i].segment, &run->server->pool);
+        run->versions[i] = (struct version){0};
+    }
+    segment_fini(&run->state_segment, &run->server->pool);
+    charge_fini(&run->charge);
+    run->state.head = NULL;
+}
+
+static enum status run_init(struct run *run, struct error *err)
 {
     state_init(&run->state, &run->layout, &run->averages);
-    uint64_t bytes = run->state.bytes + versions_plan(run);
-    /* Try the whole sum first, so that a refusal tells all that the run needs. */
-    TRY(charge_init(&run->charge, &run->server->budget, bytes + slots_bytes(run, slot_count), err));
-    charge_fini(&run->charge);
-    TRY(charge_init(&run->charge, &run->server->budget, bytes, err));
+    run->state.book.run_id = host_random();
     TRY(wire_pack_table(&run->table, &run->layout, err));
-    TRY(segment_init(&run->state_segment, "polyak-state", run->state.bytes, false, err));
-    state_format(&run->state, run->state_segment.memory);
+    TRY(keeping_init(run, err));
     return metering_init(run, err);
 }
 
-enum status run_new(struct server *server, const char *name, struct layout *layout,
-                    const struct averages *averages, uint32_t slot_count, struct run **run, struct error *err)
+enum status run_new(struct server *server, const char *name, const char *owner, struct layout *layout,
+                    const struct averages *averages, struct run **run, struct error *err)
 {
     struct run *made = server->run_count < MAX_RUNS ? calloc(1, sizeof *made) : NULL;
     if (!made) {
@@ -42,12 +69,13 @@ enum status run_new(struct server *server, const char *name, struct layout *layo
     }
     made->server = server;
     snprintf(made->name, sizeof made->name, "%s", name);
+    snprintf(made->owner, sizeof made->owner, "%s", owner);
     made->layout = *layout;
+    *layout = (struct layout){0};
     made->averages = *averages;
-    made->table_id = host_random();
     zmq_msg_init(&made->table);
     server->runs[server->run_count++] = made;
-    enum status status = reserve(made, slot_count, err);
+    enum status status = run_init(made, err);
     if (status != STATUS_OK)
         run_remove(made);
     *run = status == STATUS_OK ? made : NULL;
@@ -69,13 +97,11 @@ void run_remove(struct run *run)
         for (size_t i = 0; i < VERSION_COUNT; i++)
             reads_evict(server, &run->versions[i]);
     }
-    if (run->busy)
+    if (run->busy || run->keeping.busy)
         return;
-    for (size_t i = 0; i < VERSION_COUNT; i++)
-        segment_fini(&run->versions[i].segment, &server->pool);
     run_drop_slots(run);
-    segment_fini(&run->state_segment, &server->pool);
-    charge_fini(&run->charge);
+    run_drop_memory(run);
+    keeping_fini(&run->keeping);
     metering_fini(&run->metering);
     zmq_msg_close(&run->table);
     layout_fini(&run->layout);
@@ -90,26 +116,34 @@ struct run *run_find(const struct server *server, const char *name)
     return NULL;
 }
 
-enum status run_lookup(const struct server *server, const char *name, struct run **run, struct error *err)
+enum status run_lookup(const struct session *session, const char *name, struct run **run, struct error *err)
 {
+    const struct server *server = session->server;
+    *run = NULL;
     TRY(name_check("a run", name, err));
-    *run = run_find(server, name);
-    if (*run)
+    struct run *found = run_find(server, name);
+    if (found && !identity_may_read(&session->identity, found->owner))
+        return error_set(err, STATUS_DENIED, "run '%s' belongs to another user", name);
+    *run = found;
+    if (found)
         return STATUS_OK;
     char known[1024] = "";
     for (size_t i = 0; i < server->run_count; i++)
-        text_append(known, sizeof known, "%s'%s'", i ? ", " : "", server->runs[i]->name);
+        if (identity_may_read(&session->identity, server->runs[i]->owner))
+            text_append(known, sizeof known, "%s'%s'", *known ? ", " : "", server->runs[i]->name);
     return error_set(err, STATUS_NOT_FOUND, "there is no run '%s'; the daemon has %s", name,
                      *known ? known : "none");
 }
 
-enum status run_make_slots(struct run *run, uint32_t count, struct error *err)
+enum status run_make_slots(struct run *run, uint32_t count, int *fd, struct error *err)
 {
     struct slots *slots = &run->slots;
+    uint64_t bytes = run_slots_bytes(run, count);
     REQUIRE(!slots->segment.id);
-    enum status status = charge_init(&slots->charge, &run->server->budget, slots_bytes(run, count), err);
+    enum status status = charge_init(&slots->charge, &run->server->budget, bytes, err);
     if (status == STATUS_OK)
-        status = segment_init(&slots->segment, "polyak-slots", slots_bytes(run, count), false, err);
+        status = fd ? segment_adopt(&slots->segment, fd, bytes, err)
+                    : segment_init(&slots->segment, "polyak-slots", bytes, false, err);
     slots->count = count;
     if (status != STATUS_OK)
         run_drop_slots(run);
@@ -130,17 +164,17 @@ bool run_has_live_writer(const struct run *run)
 
 void run_lose_writer(struct run *run)
 {
-    if (!run->closed)
+    if (!run->state.book.closed)
         log_info("run '%s' lost its writer at step %" PRId64, run->name,
                  run->state.book.ledger.schedule.step);
     run->writer->run = NULL;
     run->writer = NULL;
-    run->attaching.active = run->closing.active = false;
+    run->arrival.active = run->closing.active = false;
 }
 
 enum status run_check_timeline(const struct run *run, uint64_t timeline, struct error *err)
 {
-    if (run->attaching.active || run->closing.active)
+    if (run->arrival.active || run->closing.active)
         return error_set(err, STATUS_INVALID, "run '%s' is still attaching, or already closing", run->name);
     if (timeline != run->state.book.timeline)
         return error_set(err, STATUS_STALE,
@@ -149,13 +183,15 @@ enum status run_check_timeline(const struct run *run, uint64_t timeline, struct 
     return STATUS_OK;
 }
 
-void run_send_timeline(const struct run *run, uint64_t id)
+void run_send_timeline(const struct run *run, uint64_t id, Polyak__Resumed resumed)
 {
     struct wire_ledger storage;
     Polyak__Timeline timeline = POLYAK__TIMELINE__INIT;
     timeline.timeline = run->state.book.timeline;
     timeline.ledger = wire_from_ledger(&storage, &run->state.book.ledger, &run->averages);
     timeline.loading = run->state.book.loading != 0;
+    timeline.has_once = run->state.book.has_once != 0;
+    timeline.resumed = resumed;
     timeline.slots_segment = run->slots.segment.id;
     timeline.state_segment = run->state_segment.id;
     Polyak__Reply reply = reply_for(NULL);

@@ -5,6 +5,8 @@
 #pragma once
 
 #include "daemon/average/pass.h"
+#include "daemon/average/recovery.h"
+#include "daemon/server/keeping.h"
 #include "daemon/server/metering.h"
 #include "daemon/server/session.h"
 #include "daemon/server/versions.h"
@@ -36,13 +38,22 @@ struct pending {
     uint64_t request;
 };
 
+/* An Attach that waits for its memory to be ready. */
+struct arrival {
+    bool active;
+    uint64_t request;
+    uint64_t writer;
+    uint64_t timeline; /* with `schedule`, where a resuming writer was; 0 for a new one */
+    struct schedule schedule;
+};
+
 struct run {
     struct server *server;
     char name[MAX_NAME_BYTES + 1];
+    char owner[MAX_OWNER_BYTES + 1];
     struct layout layout;
     struct averages averages;
     zmq_msg_t table; /* the layout as readers get it */
-    uint64_t table_id;
 
     struct state state;
     struct segment state_segment;
@@ -51,11 +62,13 @@ struct run {
     struct version versions[VERSION_COUNT];
     struct inflow loads[PART_ONCE + 1];
     struct metering metering;
+    struct keeping keeping;
     uint64_t refused; /* snapshots that arrived with NaN or Inf */
 
     struct session *writer;
-    bool closed;
-    struct pending attaching, closing;
+    bool written_here; /* the state is a writer's own, not one read from a checkpoint */
+    struct arrival arrival;
+    struct pending closing;
     uint64_t closed_ms, linger_ms;
 
     struct job job;
@@ -67,19 +80,33 @@ struct run {
     _Atomic bool populate_failed;
 };
 
-/* Takes over `layout`, whatever the result. The run has no writer yet. */
-enum status run_new(struct server *server, const char *name, struct layout *layout,
-                    const struct averages *averages, uint32_t slot_count, struct run **run,
-                    struct error *err);
+/* Takes over `layout`, whatever the result. The run has neither memory nor a writer yet. */
+enum status run_new(struct server *server, const char *name, const char *owner, struct layout *layout,
+                    const struct averages *averages, struct run **run, struct error *err);
 /* The run must have no writer. */
 void run_remove(struct run *run);
 
 /* NULL if there is none. */
 struct run *run_find(const struct server *server, const char *name);
-/* The same, with an error that lists the runs. */
-enum status run_lookup(const struct server *server, const char *name, struct run **run, struct error *err);
+/* The same, for a client that may read it, with an error that lists the runs. */
+enum status run_lookup(const struct session *session, const char *name, struct run **run, struct error *err);
 
-enum status run_make_slots(struct run *run, uint32_t count, struct error *err);
+static inline bool run_is_shelved(const struct run *run)
+{
+    return !run->state.head;
+}
+
+/* What the state and the versions need, and what the slots need. */
+uint64_t run_memory_bytes(const struct run *run);
+uint64_t run_slots_bytes(const struct run *run, uint32_t count);
+
+/* Gives the run a state segment: a new one, or in place of any that it has, `kept`, which it takes over on
+ * success. The state does not use it yet. */
+enum status run_take_memory(struct run *run, const struct segment *kept, struct error *err);
+void run_drop_memory(struct run *run);
+
+/* New ones, or with `fd` those that the writer has had. */
+enum status run_make_slots(struct run *run, uint32_t count, int *fd, struct error *err);
 void run_drop_slots(struct run *run);
 
 bool run_has_live_writer(const struct run *run);
@@ -89,18 +116,22 @@ void run_lose_writer(struct run *run);
 /* STATUS_STALE unless `timeline` is the present one, and the run is open to its writer. */
 enum status run_check_timeline(const struct run *run, uint64_t timeline, struct error *err);
 /* Answers request `id` of the writer with the timeline and the ledger. */
-void run_send_timeline(const struct run *run, uint64_t id);
+void run_send_timeline(const struct run *run, uint64_t id, Polyak__Resumed resumed);
 
 /* pipeline.c */
 void run_advance(struct run *run);
 /* STATUS_AGAIN while a job is out or a snapshot waits. Readers then hold back, so that a retry succeeds. */
 enum status run_check_idle(struct run *run, struct error *err);
-/* Has the workers take the pages of the state and the slots, then calls writer_attached(). */
+/* Has the workers take the pages of the state and the slots, finishes a pass that a killed daemon left, then
+ * calls attach_finish(). */
 void run_populate(struct run *run);
 
+/* attach.c */
+void attach_finish(struct run *run, bool populated);
+
 /* writer.c */
-void writer_attached(struct run *run, bool populated);
-/* Answers a Close once the last snapshot is folded and the watchers have had their chance. */
+/* Answers a Close once the last snapshot is folded and checkpointed, and the watchers have had their chance.
+ */
 void writer_finish_close(struct run *run);
 
 /* snapshots.c */

@@ -2,11 +2,21 @@
 
 #include "daemon/server/handoff.h"
 #include "daemon/server/run.h"
+#include "daemon/system/log.h"
 #include "proto/host.h"
 #include "proto/ipc.h"
 
 /* The precision of every deadline in the daemon. */
 #define TICK_MS 100
+
+static void advance_all(struct server *server)
+{
+    /* Backwards, since a run may remove itself. */
+    for (size_t i = server->run_count; i-- > 0;) {
+        metering_keep(server->runs[i], false);
+        run_advance(server->runs[i]);
+    }
+}
 
 static void on_tick(uv_timer_t *timer)
 {
@@ -15,9 +25,14 @@ static void on_tick(uv_timer_t *timer)
     handoffs_expire(server);
     sessions_expire(server);
     reads_answer(server);
-    /* Backwards, since a run may remove itself. */
-    for (size_t i = server->run_count; i-- > 0;)
-        run_advance(server->runs[i]);
+    advance_all(server);
+}
+
+static enum status listen_on(struct server *server, const char *endpoint, struct error *err)
+{
+    TRY(access_prepare_bind(&server->access, server->transport.socket, endpoint && !endpoint_path(endpoint),
+                            err));
+    return listener_init(&server->listeners[server->listener_count++], server, endpoint, err);
 }
 
 static enum status listen_everywhere(struct server *server, struct error *err)
@@ -29,9 +44,9 @@ static enum status listen_everywhere(struct server *server, struct error *err)
     ipc_sweep();
     /* A private daemon's own socket is the first, whatever else it is given. */
     if (options->is_private || !local)
-        TRY(listener_init(&server->listeners[server->listener_count++], server, NULL, err));
+        TRY(listen_on(server, NULL, err));
     for (size_t i = 0; i < options->listen_count; i++)
-        TRY(listener_init(&server->listeners[server->listener_count++], server, options->listen[i], err));
+        TRY(listen_on(server, options->listen[i], err));
     return STATUS_OK;
 }
 
@@ -48,12 +63,29 @@ enum status server_init(struct server *server, uv_loop_t *loop, const struct opt
     uv_timer_init(loop, &server->tick);
     server->tick.data = server;
     uv_timer_start(&server->tick, on_tick, TICK_MS, TICK_MS);
-    TRY(pool_init(&server->pool, loop, options->thread_count, err));
+    enum status workers = pool_init(&server->pool, loop, options->thread_count, err);
+    TRY(pool_init(&server->disk, loop, options->state_dir ? 1 : 0, err));
+    TRY(workers);
+    TRY(access_init(&server->access, options->keys, err));
     TRY(store_init(&server->store, options->state_dir, err));
     if (options->metrics)
         TRY(http_init(&server->http, server, options->metrics, err));
     TRY(transport_init(&server->transport, server, err));
-    return listen_everywhere(server, err);
+    TRY(listen_everywhere(server, err));
+    return shelf_open(server, err);
+}
+
+void server_reload(struct server *server)
+{
+    struct error err;
+    if (access_reload(&server->access, &err) != STATUS_OK)
+        log_error("keeping the keys as they were: %s", err.message);
+    for (size_t i = server->session_count; i-- > 0;) {
+        struct session *session = server->sessions[i];
+        access_review(&server->access, &session->identity);
+        if (session->identity.rank == RANK_NONE || (session->run && session->identity.rank == RANK_READER))
+            session_free(session);
+    }
 }
 
 void server_stop(struct server *server)
@@ -61,19 +93,23 @@ void server_stop(struct server *server)
     uv_close((uv_handle_t *)&server->tick, NULL);
     while (server->session_count > 0)
         session_free(server->sessions[0]);
-    while (server->run_count > 0)
-        run_remove(server->runs[0]);
     while (server->handoffs)
         handoff_free(server->handoffs);
     http_fini(&server->http);
     transport_fini(&server->transport);
     for (size_t i = 0; i < server->listener_count; i++)
         listener_fini(&server->listeners[i]);
+    server->stopping = true;
+    for (size_t i = 0; i < server->run_count; i++)
+        server->runs[i]->keeping.failed_at_the_end = false;
+    advance_all(server);
 }
 
 void server_fini(struct server *server)
 {
     pool_fini(&server->pool);
+    pool_fini(&server->disk);
+    access_fini(&server->access);
     store_fini(&server->store);
     REQUIRE(server->budget.used_bytes == 0);
 }

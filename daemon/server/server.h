@@ -6,6 +6,7 @@
 
 #include "daemon/kernels/kernels.h"
 #include "daemon/options.h"
+#include "daemon/server/access.h"
 #include "daemon/server/http.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/transport.h"
@@ -19,7 +20,10 @@ struct server {
     uint64_t epoch;
     uv_loop_t *loop;
     uv_timer_t tick;
+    bool stopping;
     struct pool pool;
+    struct pool disk; /* one thread, so that checkpoints and removals keep their order */
+    struct access access;
     struct budget budget;
     struct store store;
     struct transport transport;
@@ -37,5 +41,8 @@ struct server {
  * and call server_fini(). */
 enum status server_init(struct server *server, uv_loop_t *loop, const struct options *options,
                         const struct kernels *kernels, struct error *err);
+/* Reads the allowed keys again, and ends the sessions that have lost their right. */
+void server_reload(struct server *server);
+/* The loop then runs until every run is folded and checkpointed. */
 void server_stop(struct server *server);
 void server_fini(struct server *server);

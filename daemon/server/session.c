@@ -6,6 +6,7 @@
 #include "proto/host.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 enum status session_new(struct server *server, const struct peer *peer, struct session **session,
                         struct error *err)
@@ -23,9 +24,26 @@ enum status session_new(struct server *server, const struct peer *peer, struct s
         return error_no_memory(err);
     (*session)->server = server;
     (*session)->peer = *peer;
+    (*session)->offered[OFFER_STATE] = (*session)->offered[OFFER_SLOTS] = -1;
     (*session)->id = host_random();
     server->sessions[server->session_count++] = *session;
     return STATUS_OK;
+}
+
+void session_drop_offers(struct session *session)
+{
+    struct server *server = session->server;
+    bool had_state = session->offered[OFFER_STATE] >= 0;
+    for (enum offer offer = 0; offer < OFFER_COUNT; offer++) {
+        if (session->offered[offer] >= 0)
+            close(session->offered[offer]);
+        session->offered[offer] = -1;
+    }
+    /* It may have been a state that this daemon has, whose lock went with it. */
+    struct error ignored;
+    for (size_t i = 0; had_state && i < server->run_count; i++)
+        if (server->runs[i]->state_segment.id)
+            segment_lock(&server->runs[i]->state_segment, &ignored);
 }
 
 void session_free(struct session *session)
@@ -36,6 +54,7 @@ void session_free(struct session *session)
         index++;
     server->sessions[index] = server->sessions[--server->session_count];
     reads_drop(session);
+    session_drop_offers(session);
     if (session->run)
         run_lose_writer(session->run);
     handoff_free(session->handoff);

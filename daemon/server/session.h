@@ -12,6 +12,8 @@ struct session {
     struct server *server;
     uint64_t id;
     struct peer peer;
+    struct identity identity;
+    int offered[OFFER_COUNT]; /* descriptors for its next Attach, or -1 */
     uint64_t seen_ms;
     bool used; /* for more than its Hello */
     struct handoff *handoff;
@@ -23,6 +25,8 @@ struct session {
 enum status session_new(struct server *server, const struct peer *peer, struct session **session,
                         struct error *err);
 void session_free(struct session *session);
+
+void session_drop_offers(struct session *session);
 
 /* NULL if there is none. */
 struct session *session_find(const struct server *server, uint64_t id);

@@ -1,4 +1,5 @@
-/* The ZeroMQ ROUTER socket inside the libuv loop. */
+/* The ZeroMQ sockets inside the libuv loop: the ROUTER that clients talk to, and the one through which ZeroMQ
+ * asks whether a key is allowed. */
 #pragma once
 
 #include "proto/wire.h"
@@ -13,14 +14,20 @@ struct peer {
     uint8_t length;
 };
 
-struct transport {
+struct watched {
     struct server *server;
-    void *context;
-    void *socket;
-    bool watching;
+    void *socket; /* NULL unless it is being watched */
+    bool (*receive_one)(struct watched *watched);
+    uint64_t refused_ms; /* when a refused key was last logged */
     uv_poll_t poll;
     uv_prepare_t before_sleep;
     uv_idle_t stay_awake;
+};
+
+struct transport {
+    void *context;
+    void *socket; /* the ROUTER */
+    struct watched requests, keys;
 };
 
 /* Messages go to request_dispatch(). Call transport_fini() whatever the result. */

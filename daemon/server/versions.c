@@ -2,16 +2,14 @@
 
 #include "daemon/server/run.h"
 
-uint64_t versions_plan(struct run *run)
+uint64_t versions_usual_bytes(const struct run *run)
 {
     /* Enough for the model's dtypes and for any average's state. Only a wider dtype costs more. */
     uint64_t bytes = placement_of_version(&run->layout, DTYPE_NONE).bytes;
     for (size_t i = 0; i < run->averages.count; i++)
         if (run->state.parts[i].bytes > bytes)
             bytes = run->state.parts[i].bytes;
-    for (size_t i = 0; i < VERSION_COUNT; i++)
-        run->versions[i].paid_bytes = bytes;
-    return VERSION_COUNT * bytes;
+    return bytes;
 }
 
 struct version *versions_find(struct run *run, const struct version_key *key)
@@ -28,11 +26,14 @@ enum cost {
     COST_FRESH_MEMORY,
     COST_CURRENT,
     COST_STALLED_READER,
-    COST_MOVING_READER
+    COST_MOVING_READER,
+    COST_SAVING,
 };
 
 static enum cost cost_of(const struct run *run, const struct version *version)
 {
+    if (version->saving)
+        return COST_SAVING;
     if (version->reader_count > 0)
         return uv_now(run->server->loop) - version->used_ms > READ_STALL_MS ? COST_STALLED_READER
                                                                             : COST_MOVING_READER;
@@ -56,15 +57,16 @@ struct version *versions_choose(struct run *run, bool urgent)
 
 static enum status make_room(struct run *run, struct version *version, uint64_t bytes, struct error *err)
 {
+    uint64_t paid_bytes = versions_usual_bytes(run) + version->extra_bytes;
     if (!version->segment.id) {
         /* Sized for the widest request, so that readers can keep it mapped. Untouched pages cost nothing. */
         uint64_t widest = placement_of_version(&run->layout, DTYPE_F64).bytes;
-        widest = widest > version->paid_bytes ? widest : version->paid_bytes;
+        widest = widest > paid_bytes ? widest : paid_bytes;
         TRY(segment_init(&version->segment, "polyak-version", VERSION_HEAD_BYTES + widest, true, err));
     }
-    if (bytes > version->paid_bytes) {
-        TRY(charge_raise(&run->charge, run->charge.bytes + bytes - version->paid_bytes, err));
-        version->paid_bytes = bytes;
+    if (bytes > paid_bytes) {
+        TRY(charge_raise(&run->charge, run->charge.bytes + bytes - paid_bytes, err));
+        version->extra_bytes += bytes - paid_bytes;
     }
     return STATUS_OK;
 }

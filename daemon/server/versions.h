@@ -19,7 +19,8 @@ enum version_stage {
 
 struct version {
     struct segment segment; /* a version_head, then the values */
-    uint64_t paid_bytes;
+    uint64_t extra_bytes;   /* paid for beyond the usual */
+    bool saving;            /* a checkpoint is being written from it */
     enum version_stage stage;
     struct version_key key;
     uint64_t bytes;
@@ -29,8 +30,8 @@ struct version {
     uint64_t used_ms; /* when a reader last made progress */
 };
 
-/* Sets what each buffer is paid for, and returns the sum. */
-uint64_t versions_plan(struct run *run);
+/* What a run pays for each buffer from the start. */
+uint64_t versions_usual_bytes(const struct run *run);
 
 /* The buffer that is frozen with `key`, or NULL. */
 struct version *versions_find(struct run *run, const struct version_key *key);

@@ -25,11 +25,11 @@ static void announce_close(struct session *session, const struct watch *watch, c
     Polyak__Label label = POLYAK__LABEL__INIT;
     label.step = final_step(run, watch);
     label.timeline = run->state.book.timeline;
-    label.table = run->table_id;
+    label.table = run->state.book.run_id;
     Polyak__Reply reply = reply_for(NULL);
     reply.body_case = POLYAK__REPLY__BODY_LABEL;
     reply.label = &label;
-    if (label.step != NO_STEP)
+    if (label.step != NO_STEP && identity_may_read(&session->identity, run->owner))
         session_send(session, watch->id, &reply, NULL);
 }
 
@@ -38,7 +38,7 @@ enum status watch_register(struct session *session, const struct read *read, str
     if (!read->watch)
         return STATUS_OK;
     const struct run *run = run_find(session->server, read->run);
-    if (run && read->timeline && read->known_table && read->known_table != run->table_id)
+    if (run && read->timeline && read->known_table && read->known_table != run->state.book.run_id)
         return error_set(
             err, STATUS_STALE,
             "the watcher's last version is from an earlier run named '%s'; ask without a timeline",
@@ -52,7 +52,7 @@ enum status watch_register(struct session *session, const struct read *read, str
     memcpy(watch->run, read->run, sizeof watch->run);
     memcpy(watch->average, read->average, sizeof watch->average);
     /* A private daemon may end as soon as this watcher has read, so it too must be told beforehand. */
-    if (run && run->closed)
+    if (run && run->state.book.closed)
         announce_close(session, watch, run);
     return STATUS_OK;
 }

@@ -18,6 +18,11 @@ struct charge {
     uint64_t bytes;
 };
 
+/* What both the budget and the host have room for. */
+uint64_t budget_free_bytes(const struct budget *budget);
+/* STATUS_NO_MEMORY, with the numbers, unless that is at least `needed_bytes`. */
+enum status budget_check(const struct budget *budget, uint64_t needed_bytes, struct error *err);
+
 /* Reserves `bytes`, if both the budget and the host have room. Undo with charge_fini(). */
 enum status charge_init(struct charge *charge, struct budget *budget, uint64_t bytes, struct error *err);
 /* Raises a charge to `bytes`, unless it is that large already. */

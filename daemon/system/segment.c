@@ -33,22 +33,27 @@ static bool make_read_only(struct segment *segment)
     return true;
 }
 
-static bool create(struct segment *segment, const char *name, bool read_only)
+static bool map(struct segment *segment)
 {
-    segment->fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (segment->fd < 0 || ftruncate(segment->fd, (off_t)segment->bytes) != 0 ||
-        fcntl(segment->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0)
-        return false;
     void *memory = mmap(NULL, segment->bytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->fd, 0);
     if (memory == MAP_FAILED)
         return false;
     segment->memory = memory;
     madvise(memory, segment->bytes, MADV_HUGEPAGE);
     madvise(memory, segment->bytes, MADV_DONTDUMP);
-    return !read_only || make_read_only(segment);
+    return true;
 }
 
-static void destroy(const struct segment *segment)
+static bool create(struct segment *segment, const char *name, bool read_only)
+{
+    segment->fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (segment->fd < 0 || ftruncate(segment->fd, (off_t)segment->bytes) != 0 ||
+        fcntl(segment->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0)
+        return false;
+    return map(segment) && (!read_only || make_read_only(segment));
+}
+
+void segment_destroy(const struct segment *segment)
 {
     if (segment->memory)
         munmap(segment->memory, segment->bytes);
@@ -63,19 +68,46 @@ enum status segment_init(struct segment *segment, const char *name, uint64_t byt
     if (create(segment, name, read_only))
         return STATUS_OK;
     error_format_errno(err, "make shared memory of", size_text(bytes).chars);
-    destroy(segment);
+    segment_destroy(segment);
     *segment = (struct segment){0};
     return err->status = STATUS_NO_MEMORY;
 }
 
-bool segment_populate(const struct segment *segment, size_t lane, size_t lane_count)
+enum status segment_adopt(struct segment *segment, int *fd, uint64_t bytes, struct error *err)
+{
+    const int needed = F_SEAL_SHRINK | F_SEAL_GROW;
+    struct stat info;
+    int seals = fcntl(*fd, F_GET_SEALS);
+    *segment = (struct segment){.id = host_random(), .fd = *fd, .bytes = bytes};
+    *fd = -1;
+    bool fits = seals >= 0 && (seals & needed) == needed && fstat(segment->fd, &info) == 0 &&
+                (uint64_t)info.st_size == bytes;
+    if (fits && map(segment))
+        return STATUS_OK;
+    bool no_memory = fits && errno == ENOMEM;
+    segment_destroy(segment);
+    *segment = (struct segment){0};
+    return no_memory ? error_no_memory(err)
+                     : error_set(err, STATUS_INVALID, "it is no sealed, writable memory of %s",
+                                 size_text(bytes).chars);
+}
+
+enum status segment_lock(const struct segment *segment, struct error *err)
+{
+    if (fcntl(segment->fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) != 0 &&
+        (errno == EAGAIN || errno == EACCES))
+        return error_set(err, STATUS_AGAIN, "the last daemon is still working on its memory; end that one");
+    return STATUS_OK;
+}
+
+bool segment_populate(const struct segment *segment, uint64_t total_bytes, size_t lane, size_t lane_count)
 {
     const uint64_t huge_page_bytes = 2 << 20;
-    uint64_t share = (segment->bytes / lane_count / huge_page_bytes + 1) * huge_page_bytes;
+    uint64_t share = (total_bytes / lane_count / huge_page_bytes + 1) * huge_page_bytes;
     uint64_t begin = lane * share;
-    if (begin >= segment->bytes)
+    if (begin >= total_bytes)
         return true;
-    uint64_t bytes = segment->bytes - begin < share ? segment->bytes - begin : share;
+    uint64_t bytes = total_bytes - begin < share ? total_bytes - begin : share;
     if (madvise(segment->memory + begin, bytes, MADV_POPULATE_WRITE) == 0)
         return true;
     return errno == EINVAL && fallocate(segment->fd, 0, (off_t)begin, (off_t)bytes) == 0;
@@ -89,7 +121,7 @@ struct disposal {
 static void dispose(void *context, size_t lane)
 {
     (void)lane;
-    destroy(&((struct disposal *)context)->segment);
+    segment_destroy(&((struct disposal *)context)->segment);
 }
 
 void segment_fini(struct segment *segment, struct pool *pool)
@@ -102,7 +134,7 @@ void segment_fini(struct segment *segment, struct pool *pool)
                                       *segment};
         pool_submit(pool, &disposal->job);
     } else {
-        destroy(segment);
+        segment_destroy(segment);
     }
     *segment = (struct segment){0};
 }

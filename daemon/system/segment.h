@@ -17,9 +17,19 @@ struct segment {
 enum status segment_init(struct segment *segment, const char *name, uint64_t bytes, bool read_only,
                          struct error *err);
 
-/* Takes the pages of one of `lane_count` shares now, so that the first pass does not. False if the host
- * has none. Any thread. */
-bool segment_populate(const struct segment *segment, size_t lane, size_t lane_count);
+/* Maps a descriptor that a client sent back, and takes it over: `fd` becomes -1. STATUS_INVALID unless it is
+ * a sealed memfd of exactly `bytes`. */
+enum status segment_adopt(struct segment *segment, int *fd, uint64_t bytes, struct error *err);
+/* Takes the lock that says which daemon works on the memory; STATUS_AGAIN while another has it. It is an
+ * fcntl lock, since a flock would be shared with the last holder. Closing any descriptor of the memory drops
+ * it. */
+enum status segment_lock(const struct segment *segment, struct error *err);
+
+/* Takes the pages of one of `lane_count` shares of the first `total_bytes` now, so that the first pass does
+ * not. False if the host has none. Any thread. */
+bool segment_populate(const struct segment *segment, uint64_t total_bytes, size_t lane, size_t lane_count);
 
 /* Giving back gigabytes takes seconds, so a worker does it. Accepts a zeroed segment. */
 void segment_fini(struct segment *segment, struct pool *pool);
+/* The same, at once and on this thread. */
+void segment_destroy(const struct segment *segment);

@@ -7,6 +7,7 @@ from ._accuracy import accuracy
 from ._client import Sidecar
 from ._connection import Connection, connect
 from ._errors import (
+    DeniedError,
     DisconnectedError,
     Error,
     FileError,
@@ -35,6 +36,7 @@ __all__ = [
     "Connection",
     "Cosine",
     "Degree",
+    "DeniedError",
     "DisconnectedError",
     "Error",
     "FileError",

@@ -115,8 +115,10 @@ class Job(Generic[T]):
 
 
 class Client:
-    def __init__(self, endpoint: str | Sidecar | None, timeout: float) -> None:
-        options = _native.ClientOptions(timeout_ms=_native.milliseconds(timeout))
+    def __init__(self, endpoint: str | Sidecar | None, timeout: float, key: object = None) -> None:
+        options = _native.ClientOptions(
+            timeout_ms=_native.milliseconds(timeout), key=None if key is None else _native.path(key)
+        )
         if isinstance(endpoint, Sidecar):
             options.sidecar = _native.array(c_char_p, [*endpoint._command(), None])
         elif endpoint is not None:

@@ -1,5 +1,6 @@
 """The evaluator's side."""
 
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from ctypes import c_char_p, c_double
@@ -7,7 +8,7 @@ from typing import Any
 
 from . import _arrays, _meters, _native, _versions
 from ._client import Client
-from ._errors import InvalidError
+from ._errors import InvalidError, warn
 from ._native import lib
 from ._versions import Version
 
@@ -26,11 +27,12 @@ def _prefers_torch() -> bool:
 class Connection:
     """A reader of one daemon, or of this user's local ones. Made by `connect`."""
 
-    def __init__(self, endpoint: str | None, timeout: float) -> None:
-        self._client = Client(endpoint, timeout)
-        self._timeout = timeout
+    def __init__(self, endpoint: str | None, timeout: float, key: object) -> None:
+        self._client = Client(endpoint, timeout, key)
+        self._timeout, self._key = timeout, key
         # By run, average and step: the timeline of the last few versions, which their scores belong to.
         self._timelines: dict[tuple[bytes, bytes, int], int] = {}
+        self._warned_lost = 0
         weakref.finalize(self, self._client.close_later).atexit = False
 
     def __enter__(self) -> "Connection":
@@ -71,6 +73,9 @@ class Connection:
         self._client.call(lambda: lib.polyak_post_scores(self._client.handle, scores))
 
     def _remember(self, names: tuple[bytes, bytes], version: Version) -> Version:
+        if version.lost and version.lost != self._warned_lost:
+            self._warned_lost = version.lost
+            warn(f"this average is stale: it lacks {version.lost} snapshots that were lost with a daemon")
         self._timelines.pop((*names, version.step), None)
         self._timelines[(*names, version.step)] = version.timeline
         if len(self._timelines) > 1024:
@@ -128,25 +133,29 @@ class Connection:
         self, names: tuple[bytes, bytes], options: _native.FetchOptions, as_torch: bool
     ) -> Iterator[Version]:
         # A client of its own, so that its waits hold up no other call on this connection.
-        client = Client(self._client.endpoint or None, self._timeout)
+        client = Client(self._client.endpoint or None, self._timeout, self._key)
         try:
             watch = client.call(lambda: _native.new(lib.polyak_watch_new, client.handle, *names, options))
             client.finish = lambda: lib.polyak_watch_free(watch)
 
             def next_version() -> Version | None:
                 with _versions.opened(lib.polyak_watch_next, watch) as handle:
-                    return self._remember(names, _versions.read(handle, as_torch)) if handle else None
+                    return _versions.read(handle, as_torch) if handle else None
 
-            yield from iter(lambda: client.call(next_version), None)
+            while version := client.call(next_version):
+                yield self._remember(names, version)
         finally:
             client.close_later()
 
 
-def connect(endpoint: str | None = None, *, timeout: float = 60) -> Connection:
+def connect(
+    endpoint: str | None = None, *, key: str | os.PathLike[str] | None = None, timeout: float = 60
+) -> Connection:
     """Opens a reader. Without an endpoint it uses $POLYAK_ENDPOINT, or else this user's local daemons.
 
+    key: the .key file for a protected TCP endpoint; else $POLYAK_KEY.
     timeout: seconds without progress before a wait raises.
     """
     if endpoint is not None:
         _native.text(endpoint, "endpoint")
-    return Connection(endpoint, timeout)
+    return Connection(endpoint, timeout, key)

@@ -38,6 +38,10 @@ class InUseError(Error):
     """The run has another writer."""
 
 
+class DeniedError(Error, PermissionError):
+    """A wrong key, or another user's run."""
+
+
 class LimitError(Error):
     """Not enough memory, or past a documented limit."""
 
@@ -71,6 +75,7 @@ BY_STATUS: dict[str, type[Error]] = {
     "limit": LimitError,
     "timeout": TimeoutError,
     "disconnected": DisconnectedError,
+    "denied": DeniedError,
     "io": FileError,
 }
 

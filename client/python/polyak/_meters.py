@@ -231,14 +231,13 @@ class Recorder:
 
     def print_reports(self) -> None:
         with self._lock:
-            if (
-                not self._printer
-                or not self._handle
-                or not (lines := lib.polyak_run_take_reports(self._handle))
-            ):
+            text = (
+                self._printer
+                and self._handle
+                and _native.take_text(lib.polyak_run_take_reports(self._handle))
+            )
+            if not text:
                 return
-            text = ctypes.string_at(lines).decode(errors="replace")
-            lib.polyak_text_free(lines)
             try:
                 print(text, end="", file=self._console or sys.stdout, flush=True)
             except (OSError, ValueError):  # a console that is gone must not end the training

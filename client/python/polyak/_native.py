@@ -29,7 +29,7 @@ def _fields(**types: Any) -> list[tuple[str, Any]]:
 
 
 class ClientOptions(Sized):
-    _fields_ = _fields(endpoint=c_char_p, sidecar=POINTER(c_char_p), timeout_ms=c_uint64)
+    _fields_ = _fields(endpoint=c_char_p, sidecar=POINTER(c_char_p), timeout_ms=c_uint64, key=c_char_p)
 
 
 class Tensor(Sized):
@@ -133,6 +133,9 @@ def _declare() -> None:
         "run_save": [status, handle, text],
         "run_load": [status, handle, text, c_bool],
         "run_is_due": [status, handle, c_int64, out],
+        "run_lacks_once": [c_bool, handle],
+        "run_fallbacks": [c_uint64, handle],
+        "run_take_warning": [c_void_p, handle],
         "run_unfolded": [c_bool, handle, out, out],
         "run_clocks": [status, handle, out],
         "run_state": [status, handle, text, out],
@@ -169,6 +172,7 @@ def _declare() -> None:
         "version_export": [status, handle, text],
         "version_step": [c_int64, handle],
         "version_timeline": [c_uint64, handle],
+        "version_lost": [c_uint64, handle],
         "watch_new": [status, handle, text, text, POINTER(FetchOptions), out],
         "watch_next": [status, handle, out],
         "watch_free": [None, handle],
@@ -199,12 +203,16 @@ def new(function: Callable[..., int], *arguments: Any) -> c_void_p:
     return handle
 
 
-def call_for_text(function: Callable[..., int], *arguments: Any) -> str:
-    pointer = new(function, *arguments)
+def take_text(pointer: c_void_p | int | None) -> str:
+    """A string that the library gave away, or "" for NULL."""
     try:
-        return ctypes.string_at(pointer).decode()
+        return ctypes.string_at(pointer).decode(errors="replace") if pointer else ""
     finally:
         lib.polyak_text_free(pointer)
+
+
+def call_for_text(function: Callable[..., int], *arguments: Any) -> str:
+    return take_text(new(function, *arguments))
 
 
 def call_for_json(function: Callable[..., int], *arguments: Any) -> dict[str, Any]:

@@ -76,8 +76,9 @@ class Run(RunMeters):
         """Runs `work` with the C handle, on the client's thread."""
         self._writer.wait()
         self._recorder.settle()
-        result = self._client.call(lambda: work(self._writer.handle))
+        result = self._client.call(lambda: self._writer.perform(work))
         self._recorder.print_reports()
+        self._writer.report()
         return result
 
     # Offering weights
@@ -216,11 +217,13 @@ class Run(RunMeters):
 
         def work(run: Any) -> dict[str, Any]:
             self._writer.check_once()
-            averages = {}
+            fallbacks, averages = lib.polyak_run_fallbacks(run), {}
             for name in names:
                 with _versions.opened(lib.polyak_run_state, run, name.encode()) as version:
                     averages[name] = _versions.read(version, self._model.is_torch).tensors
-            return {"clocks": _native.call_for_text(lib.polyak_run_clocks, run), "averages": averages}
+            state = {"clocks": _native.call_for_text(lib.polyak_run_clocks, run), "averages": averages}
+            # A daemon that fell back on a checkpoint meanwhile has given parts of two states.
+            return state if lib.polyak_run_fallbacks(run) == fallbacks else work(run)
 
         return self._call(work)
 
@@ -299,6 +302,7 @@ def attach(
     *,
     name: str | None = None,
     endpoint: str | Sidecar | None = None,
+    key: Path | None = None,
     optimizer: Any = None,
     buffers: Literal["auto", "copy", "average", "skip"] = "auto",
     frozen: Literal["copy", "once", "average", "skip"] = "copy",
@@ -314,6 +318,7 @@ def attach(
     averages: a dict of names to rules, or a shorthand such as "ema_0.999,poly_08_100".
     name: the run's name, for evaluators; made up if absent.
     endpoint: "ipc://PATH", "tcp://HOST:PORT" or a `Sidecar`; else $POLYAK_ENDPOINT, else `Sidecar()`.
+    key: the .key file for a protected TCP endpoint; else $POLYAK_KEY.
     optimizer: one or a list; lets the copy overlap the next forward and backward pass.
     buffers: what to do with float buffers; "auto" averages norm statistics and copies the rest.
     frozen: what to do with parameters without requires_grad; "once" promises that they never change.
@@ -331,7 +336,7 @@ def attach(
     overlap = Overlap(optimizer)
     if endpoint is None:
         endpoint = os.environ.get("POLYAK_ENDPOINT") or Sidecar()
-    writer = Writer(Client(endpoint, timeout), described, overlap)
+    writer = Writer(Client(endpoint, timeout, key), described, overlap)
     try:
         run = Run(writer, writer.client.call(lambda: writer.attach(options)))
         overlap.install()

@@ -23,6 +23,8 @@ class Version:
     step: int
     timeline: int
     tensors: dict[str, Any] = field(repr=False)
+    #: Snapshots that the run's averages lack, since a daemon died with them.
+    lost: int = 0
 
 
 def fetch_options(
@@ -65,7 +67,12 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
             )
             addresses[index] = _arrays.address(tensors[name])
     lib.polyak_version_read(handle, addresses)
-    return Version(lib.polyak_version_step(handle), lib.polyak_version_timeline(handle), tensors)
+    return Version(
+        lib.polyak_version_step(handle),
+        lib.polyak_version_timeline(handle),
+        tensors,
+        lib.polyak_version_lost(handle),
+    )
 
 
 def write_all(targets: Mapping[str, Array], values: Mapping[str, Array]) -> None:

@@ -8,8 +8,9 @@ import contextlib
 import ctypes
 import sys
 import threading
+from collections.abc import Callable
 from ctypes import c_bool, c_int64, c_uint64, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 from . import _arrays, _native
 from ._arrays import Array
@@ -22,6 +23,7 @@ from ._model import Model
 from ._native import lib
 from ._overlap import Overlap
 
+T = TypeVar("T")
 _RACE = "something other than the optimizer wrote to the weights during a copy"
 
 
@@ -53,7 +55,7 @@ class Writer:
         self.report()
         self.overlap.before_update()
         streams = self.devices.current_streams()
-        job: Job[None] = Job(lambda: self._offer(step, streams, job))
+        job: Job[None] = Job(lambda: self.perform(lambda _: self._offer(step, streams, job)))
         try:
             self.client.perform(job)
         finally:
@@ -82,8 +84,16 @@ class Writer:
         if self._last:
             self._last.check()
 
+    def perform(self, work: Callable[[c_void_p], T]) -> T:
+        """Runs `work` with the handle, and keeps what libpolyak then has to tell the user."""
+        try:
+            return work(self.handle)
+        finally:
+            if warning := _native.take_text(lib.polyak_run_take_warning(self.handle)):
+                self._warnings.append(warning)
+
     def _offer(self, step: int, streams: dict[Any, Any], job: Job[None] | None) -> None:
-        if not self._once_is_final and step != _native.SEED and self._is_due(step):
+        if self._must_send_once() and step != _native.SEED and self._is_due(step):
             self.send_once()
             self._once_is_final = True
         memory, size = c_void_p(), c_uint64()
@@ -144,10 +154,15 @@ class Writer:
             copies.append(DeviceCopy(slot, early, later, *self.devices.streams(device, streams)))
         return copies
 
+    def _must_send_once(self) -> bool:
+        return not self._once_is_final or (bool(self._once) and lib.polyak_run_lacks_once(self.handle))
+
     def send_once(self) -> None:
-        """Gives the daemon the frozen tensors, unless a snapshot has already gone with them."""
-        if self._once_is_final:
+        """Gives the daemon the frozen tensors, unless it has those that a snapshot has gone with."""
+        if not self._must_send_once():
             return
+        if self._once_is_final:
+            self.check_once()
         live = self.model.lookup()
         settle(live[index] for index in self._once)
         tensors = {index: _arrays.plain(live[index]) for index in self._once}
@@ -183,7 +198,7 @@ class Writer:
                 self.recorder.settle()
             # After a crash the run is not finished: a restarted trainer may go on, and watchers wait for it.
             crashed = getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
-            (lib.polyak_run_flush if crashed else lib.polyak_run_close)(self.handle)
+            self.perform(lib.polyak_run_flush if crashed else lib.polyak_run_close)
         except Error as error:
             raise self._naming_lost_steps(error) from None
         finally:

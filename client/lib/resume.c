@@ -1,0 +1,229 @@
+/* Becoming a run's writer, at attach and again after a lost session.
+ *
+ * A local writer hands the daemon's own memory back, so that nothing is lost, and restarts a private daemon
+ * first. Either kind then compares the daemon's clocks with what it has committed, sends again what its slots
+ * still hold, and counts the rest as lost. */
+#include "client/lib/run.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static enum status offer_memory(struct polyak_run *run, struct patience *patience, struct error *err)
+{
+    for (enum offer offer = 0; offer < OFFER_COUNT && link_is_local(run->link); offer++)
+        if (run->memory_fds[offer] >= 0)
+            TRY(link_offer(run->link, offer, run->memory_fds[offer], patience, err));
+    return STATUS_OK;
+}
+
+static enum status ask_once(struct polyak_run *run, Polyak__Attach *attach, struct call *call,
+                            struct patience patience, struct error *err)
+{
+    zmq_msg_t table;
+    TRY(link_connect(run->link, &patience, err));
+    TRY(offer_memory(run, &patience, err));
+    TRY(wire_pack_table(&table, &run->layout, err));
+    call_fini(run->link, call);
+    TRY(link_send(run->link, REQUEST(ATTACH, attach, attach), &table, call, err));
+    patience_renew(&patience);
+    return call_await(run->link, call, &patience, err);
+}
+
+/* `resume` is NULL at attach. */
+static enum status ask(struct polyak_run *run, Polyak__Resume *resume, struct call *call,
+                       struct ledger *ledger, struct patience *patience, struct error *err)
+{
+    Polyak__Average averages[MAX_AVERAGES];
+    Polyak__Average *pointers[MAX_AVERAGES];
+    for (size_t i = 0; i < run->averages.count; i++) {
+        polyak__average__init(pointers[i] = &averages[i]);
+        averages[i].name = run->averages.items[i].name;
+        averages[i].rule = run->averages.items[i].rule.text;
+    }
+    Polyak__Attach attach = POLYAK__ATTACH__INIT;
+    attach.run = run->name;
+    attach.averages = pointers;
+    attach.n_averages = run->averages.count;
+    attach.slots = (uint32_t)run->slot_count;
+    attach.writer = run->token;
+    attach.resume = resume;
+    enum status status;
+    do
+        status = ask_once(run, &attach, call, *patience, err);
+    while (status == STATUS_AGAIN && (status = patience_pause(patience, err)) == STATUS_OK);
+    TRY(status);
+    patience_renew(patience);
+    return run_read_timeline(run, call, ledger, err);
+}
+
+static enum status keep_segment(struct polyak_run *run, enum offer offer, uint64_t segment,
+                                struct patience *patience, struct error *err)
+{
+    int fd;
+    TRY(link_get_segment(run->link, segment, &fd, patience, err));
+    forks_close(&run->memory_fds[offer]);
+    run->memory_fds[offer] = forks_guard(fd);
+    return run->memory_fds[offer] >= 0 ? STATUS_OK : error_errno(err, "keep the memory of run", run->name);
+}
+
+static enum status map_slots(struct polyak_run *run, const Polyak__Timeline *timeline,
+                             struct patience *patience, struct error *err)
+{
+    run->shared = link_is_local(run->link);
+    if (run->shared) {
+        TRY(keep_segment(run, OFFER_STATE, timeline->state_segment, patience, err));
+        TRY(keep_segment(run, OFFER_SLOTS, timeline->slots_segment, patience, err));
+    }
+    uint64_t stride = slot_stride(run->placement.bytes);
+    TRY(mapping_init(&run->slot_memory, run->memory_fds[OFFER_SLOTS], run->slot_count * stride, true, true,
+                     err));
+    for (size_t i = 0; i < run->slot_count; i++)
+        run->slots[i] = (struct slot){.run = run, .memory = run->slot_memory.memory + i * stride};
+    return STATUS_OK;
+}
+
+void run_take_timeline_locked(struct polyak_run *run, const Polyak__Timeline *timeline,
+                              const struct ledger *ledger)
+{
+    run->timeline = timeline->timeline;
+    run->loading = timeline->loading;
+    run->lacks_once = !timeline->has_once;
+    run->schedule = ledger->schedule;
+    run->lost = ledger->schedule.lost;
+    run->folded_step = run->committed_step = ledger_folded_step(ledger, &run->averages);
+    for (size_t i = 0; i < run->averages.count; i++)
+        run->folds[i] = ledger->clocks[i].folds;
+}
+
+enum status run_attach(struct polyak_run *run, struct patience *patience, struct error *err)
+{
+    struct call call = {0};
+    struct ledger ledger;
+    enum status status = ask(run, NULL, &call, &ledger, patience, err);
+    if (status == STATUS_OK) {
+        run_take_timeline_locked(run, call.reply->timeline, &ledger);
+        for (size_t i = 0; i < run->averages.count; i++)
+            run->needs_seed |= run->averages.items[i].rule.seeded && ledger.schedule.phase == PHASE_FRESH;
+        status = map_slots(run, call.reply->timeline, patience, err);
+    }
+    if (status == STATUS_OK)
+        status = keeper_start(run, call.id, err);
+    call_fini(run->link, &call);
+    return status;
+}
+
+void run_note_loss_locked(struct polyak_run *run, struct losses loss)
+{
+    struct losses *lost = &run->lost;
+    lost->first_step = lost->count && lost->first_step < loss.first_step ? lost->first_step : loss.first_step;
+    lost->last_step = lost->count && lost->last_step > loss.last_step ? lost->last_step : loss.last_step;
+    lost->count += loss.count;
+    run->unreported = true;
+    run_warn_if_stale_locked(run);
+}
+
+void run_warn_if_stale_locked(struct polyak_run *run)
+{
+    if (run->lost.count > 0)
+        error_format(&run->warning, STATUS_STALE,
+                     "the averages of run '%s' are stale: they lack %" PRIu64 " snapshots from steps %" PRId64
+                     " to %" PRId64
+                     ", which were lost with a daemon; to be exact again, load a state from before then",
+                     run->name, run->lost.count, run->lost.first_step, run->lost.last_step);
+}
+
+static bool is_folded(const struct slot *slot, const struct ledger *ledger, int64_t folded_step)
+{
+    if (!slot->seed)
+        return slot->schedule.step <= folded_step;
+    return folded_step != NO_STEP || ledger->clocks[__builtin_ctz(slot->due)].fill != FILL_EMPTY;
+}
+
+/* Frees the queued slots that the daemon has folded, or that it cannot use, and counts what it then lacks. */
+static void reconcile(struct polyak_run *run, const struct ledger *ledger, bool from_nothing)
+{
+    int64_t folds[MAX_AVERAGES];
+    struct losses loss = {0, MAX_STEP, run->committed_step};
+    run->folded_step = ledger_folded_step(ledger, &run->averages);
+    for (size_t i = 0; i < run->averages.count; i++)
+        folds[i] = ledger->clocks[i].folds;
+    for (struct slot *slot = run->slots; slot < run->slots + run->slot_count; slot++) {
+        slot->doomed |= from_nothing && slot->stage == SLOT_OPEN;
+        if (slot->stage == SLOT_QUEUED && (from_nothing || is_folded(slot, ledger, run->folded_step)))
+            slot->stage = SLOT_FREE;
+        if (slot->stage != SLOT_QUEUED)
+            continue;
+        slot_count_folds(slot, folds);
+        if (!slot->seed && slot->previous_step < loss.last_step)
+            loss.last_step = slot->previous_step;
+    }
+    for (size_t i = 0; i < run->averages.count; i++) {
+        uint64_t missing = run->folds[i] > folds[i] ? (uint64_t)(run->folds[i] - folds[i]) : 0;
+        int64_t first_step = (ledger->clocks[i].step > 0 ? ledger->clocks[i].step : 0) + 1;
+        loss.count = missing > loss.count ? missing : loss.count;
+        loss.first_step = missing && first_step < loss.first_step ? first_step : loss.first_step;
+        run->folds[i] = folds[i];
+    }
+    if (loss.count > 0)
+        run_note_loss_locked(run, loss);
+}
+
+static void take_up_again_locked(struct polyak_run *run, const Polyak__Timeline *timeline,
+                                 const struct ledger *ledger)
+{
+    bool from_nothing = timeline->resumed == POLYAK__RESUMED__FROM_NOTHING;
+    run->fallbacks += timeline->resumed != POLYAK__RESUMED__WHOLE;
+    run->unreported = true;
+    /* A restart got through, and only its answer was lost. */
+    if (!from_nothing && timeline->timeline != run->timeline) {
+        run_take_timeline_locked(run, timeline, ledger);
+        return;
+    }
+    reconcile(run, ledger, from_nothing);
+    run->timeline = timeline->timeline;
+    run->loading = timeline->loading;
+    run->lacks_once = !timeline->has_once;
+    if (!from_nothing)
+        return;
+    /* Steps may have been offered meanwhile, so only the averages' new beginnings are the daemon's to give.
+     */
+    memcpy(run->schedule.origin, ledger->schedule.origin, sizeof run->schedule.origin);
+    run->schedule.floating = ledger->schedule.floating;
+}
+
+enum status run_resume_locked(struct polyak_run *run, struct error *err)
+{
+    struct link *link = run->link;
+    struct patience patience = patience_start(run->client->timeout_ms, &run->stopping);
+    struct schedule schedule = run->schedule;
+    Polyak__Schedule message = wire_from_schedule(&schedule, &run->averages);
+    Polyak__Resume resume = POLYAK__RESUME__INIT;
+    resume.timeline = run->timeline;
+    resume.schedule = &message;
+    struct call call = {0};
+    struct ledger ledger;
+    pthread_mutex_unlock(&link->lock);
+
+    /* A private daemon that dies again never answers, so look at it often. */
+    struct patience brief = patience_start(PING_MS / 4, &run->stopping);
+    enum status status = sidecar_revive(&run->client->sidecar, err);
+    if (status == STATUS_OK)
+        status = link_connect(link, run->client->sidecar.command[0] ? &brief : &patience, err);
+    if (status == STATUS_OK)
+        status = ask(run, &resume, &call, &ledger, &patience, err);
+    bool answered = status == STATUS_OK;
+    bool shared = answered && link_is_local(link) && run->memory_fds[OFFER_SLOTS] >= 0;
+    if (shared)
+        status = keep_segment(run, OFFER_STATE, call.reply->timeline->state_segment, &patience, err);
+
+    pthread_mutex_lock(&link->lock);
+    if (answered) {
+        run->shared = shared;
+        take_up_again_locked(run, call.reply->timeline, &ledger);
+    }
+    if (status == STATUS_OK)
+        link->resuming = !link->session || call.id < link->first_id;
+    call_fini_locked(link, &call);
+    pthread_cond_broadcast(&link->changed);
+    return status;
+}

@@ -1,0 +1,257 @@
+#include "daemon/store/checkpoints.h"
+
+#include "daemon/system/log.h"
+#include "proto/digest.h"
+#include "proto/jsonx.h"
+#include "proto/source.h"
+
+#include <dirent.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum status checkpoint_begin(struct checkpoint *checkpoint, const char *run_folder, struct error *err)
+{
+    uint64_t newest;
+    TRY(folder_make(run_folder, err));
+    TRY(state_dir_newest_checkpoint(run_folder, UINT64_MAX, &newest, err));
+    TRY(state_dir_checkpoint_folder(&checkpoint->folder, run_folder, newest + 1, err));
+    TRY(folder_make(checkpoint->folder.chars, err));
+    checkpoint->number = newest + 1;
+    return STATUS_OK;
+}
+
+enum status checkpoint_write_part(const struct checkpoint *checkpoint, const struct state *state, size_t part,
+                                  const void *block, json_t **entry, struct error *err)
+{
+    char name[64] = "once.safetensors";
+    struct path path;
+    struct tensor_writer writer;
+    if (part != PART_ONCE)
+        snprintf(name, sizeof name, "average-%zu.safetensors", part);
+    TRY(path_join(&path, checkpoint->folder.chars, name, err));
+    enum status status = tensor_writer_init(&writer, path.chars, state->layout, &state->parts[part], false,
+                                            json_pack("{s:s}", "format", "pt"), err);
+    if (status == STATUS_OK)
+        status = tensor_writer_put(&writer, 0, block, state->parts[part].bytes, err);
+    if (status == STATUS_OK)
+        status = draft_publish(&writer.draft, err);
+    tensor_writer_fini(&writer);
+    TRY(status);
+    return saved_describe_file(checkpoint->folder.chars, name, entry, err);
+}
+
+void checkpoint_discard(const struct checkpoint *checkpoint)
+{
+    DIR *folder = opendir(checkpoint->folder.chars);
+    if (!folder)
+        return;
+    /* The manifest goes first, so that what a kill leaves is unfinished rather than damaged. */
+    unlinkat(dirfd(folder), MANIFEST_NAME, 0);
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (strstr(entry->d_name, ".safetensors") || strstr(entry->d_name, ".tmp"))
+            unlinkat(dirfd(folder), entry->d_name, 0);
+    closedir(folder);
+    rmdir(checkpoint->folder.chars);
+}
+
+void checkpoints_remove_before(const char *run_folder, uint64_t number)
+{
+    struct checkpoint old = {number};
+    struct error ignored;
+    while (old.number > 0 &&
+           state_dir_newest_checkpoint(run_folder, old.number - 1, &old.number, &ignored) == STATUS_OK)
+        if (old.number &&
+            state_dir_checkpoint_folder(&old.folder, run_folder, old.number, &ignored) == STATUS_OK)
+            checkpoint_discard(&old);
+}
+
+enum status checkpoint_finish(const struct checkpoint *checkpoint, const char *run_folder, json_t *body,
+                              uint64_t last_good, struct error *err)
+{
+    struct path runs;
+    TRY(saved_write_manifest(checkpoint->folder.chars, body, err));
+    TRY(path_join(&runs, run_folder, "..", err));
+    if (!folder_sync(run_folder) || !folder_sync(runs.chars))
+        return error_errno(err, "sync", run_folder);
+    checkpoints_remove_before(run_folder, last_good);
+    return STATUS_OK;
+}
+
+static json_t *dims_to_json(size_t ndim, const int64_t *dims)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < ndim; i++)
+        jsonx_append(&list, json_integer(dims[i]));
+    return list;
+}
+
+static json_t *tensor_to_json(const struct layout *layout, const struct tensor *tensor)
+{
+    json_t *json =
+        json_pack("{s:s, s:s, s:s, s:o}", "name", tensor->name, "dtype", dtype_name(tensor->dtype), "role",
+                  role_name(tensor->role), "shape", dims_to_json(tensor->ndim, tensor->shape));
+    if (tensor_is_tied(layout, tensor))
+        jsonx_put(&json, "tied_to", json_string(layout->tensors[tensor->owner].name));
+    if (tensor_is_shard(tensor)) {
+        jsonx_put(&json, "global_shape", dims_to_json(tensor->ndim, tensor->global_shape));
+        jsonx_put(&json, "offset", dims_to_json(tensor->ndim, tensor->offset));
+    }
+    return json;
+}
+
+json_t *checkpoint_describe(const char *name, const char *owner, const struct state *state,
+                            const struct book *book)
+{
+    json_t *tensors = json_array();
+    for (size_t i = 0; i < state->layout->tensor_count; i++)
+        jsonx_append(&tensors, tensor_to_json(state->layout, &state->layout->tensors[i]));
+    json_t *body = saved_from_ledger(&book->ledger, state->averages);
+    jsonx_put(&body, "run",
+              json_pack("{s:s, s:s, s:s, s:s, s:I, s:b, s:I, s:I, s:o}", "name", name, "owner", owner, "id",
+                        digest_text(book->run_id).chars, "writer", digest_text(book->writer).chars,
+                        "timeline", (json_int_t)book->timeline, "closed", (int)book->closed, "skipped",
+                        (json_int_t)book->ledger.schedule.skipped, "rejected",
+                        (json_int_t)book->ledger.schedule.rejected, "tensors", tensors));
+    return body;
+}
+
+static bool read_dims(json_t *list, size_t ndim, int64_t *dims)
+{
+    for (size_t i = 0; i < ndim; i++)
+        dims[i] = json_is_integer(json_array_get(list, i)) ? json_integer_value(json_array_get(list, i)) : -1;
+    return json_is_array(list) && json_array_size(list) == ndim;
+}
+
+/* `dims` has room for three lists of the tensor's length. */
+static bool read_tensor(json_t *json, struct tensor_spec *spec, int64_t *dims)
+{
+    const char *role;
+    json_t *lists[3] = {0};
+    if (json_unpack(json, "{s:s, s:s, s:s, s:o, s?s, s?o, s?o}", "name", &spec->name, "dtype", &spec->dtype,
+                    "role", &role, "shape", &lists[0], "tied_to", &spec->tied_to, "global_shape", &lists[1],
+                    "offset", &lists[2]) != 0)
+        return false;
+    while (spec->role < ROLE_COUNT && strcmp(role_name(spec->role), role) != 0)
+        spec->role++;
+    spec->ndim = json_array_size(lists[0]);
+    const int64_t **targets[] = {&spec->shape, &spec->global_shape, &spec->offset};
+    for (size_t i = 0; i < 3; i++) {
+        if (lists[i] && !read_dims(lists[i], spec->ndim, dims + i * spec->ndim))
+            return false;
+        *targets[i] = lists[i] ? dims + i * spec->ndim : NULL;
+    }
+    return true;
+}
+
+static enum status read_layout(struct layout *layout, json_t *tensors, struct error *err)
+{
+    size_t count = json_array_size(tensors);
+    size_t dim_count = 0;
+    for (size_t i = 0; i < count; i++)
+        dim_count += 3 * json_array_size(json_object_get(json_array_get(tensors, i), "shape"));
+    struct tensor_spec *specs = calloc(count + 1, sizeof *specs);
+    int64_t *dims = calloc(dim_count + 1, sizeof *dims);
+    enum status status = specs && dims ? STATUS_OK : error_no_memory(err);
+    for (size_t i = 0, used = 0; status == STATUS_OK && i < count; used += 3 * specs[i++].ndim)
+        if (!read_tensor(json_array_get(tensors, i), &specs[i], dims + used))
+            status = error_set(err, STATUS_INVALID, "tensor %zu in the manifest is incomplete", i);
+    if (status == STATUS_OK)
+        status = layout_init(layout, specs, count, err);
+    free(specs);
+    free(dims);
+    return status;
+}
+
+enum status stored_run_init(struct stored_run *stored, json_t *body, struct error *err)
+{
+    const char *id;
+    const char *writer;
+    json_int_t timeline;
+    json_int_t skipped;
+    json_int_t rejected;
+    int closed;
+    json_t *tensors;
+    *stored = (struct stored_run){.body = body};
+    struct book *book = &stored->book;
+    if (json_unpack(body, "{s:{s:s, s:s, s:s, s:s, s:I, s:b, s:I, s:I, s:o}}", "run", "name", &stored->name,
+                    "owner", &stored->owner, "id", &id, "writer", &writer, "timeline", &timeline, "closed",
+                    &closed, "skipped", &skipped, "rejected", &rejected, "tensors", &tensors) != 0)
+        return error_set(err, STATUS_INVALID, "the manifest does not describe a run");
+    TRY(name_check("a run", stored->name, err));
+    TRY(saved_to_ledger(body, &stored->averages, &book->ledger, err));
+    TRY(read_layout(&stored->layout, tensors, err));
+    book->run_id = strtoull(id, NULL, 16);
+    book->writer = strtoull(writer, NULL, 16);
+    book->timeline = (uint64_t)timeline;
+    book->closed = (uint32_t)closed;
+    book->has_once = json_object_get(body, "once") || placement_of_once(&stored->layout).bytes == 0;
+    book->ledger.schedule.skipped = (uint64_t)skipped;
+    book->ledger.schedule.rejected = (uint64_t)rejected;
+    return book_check(book, &stored->averages, err);
+}
+
+void stored_run_fini(struct stored_run *stored)
+{
+    layout_fini(&stored->layout);
+    json_decref(stored->body);
+    stored->body = NULL;
+}
+
+static enum status load_part(const char *folder, json_t *entry, const struct state *state, size_t part,
+                             char *memory, struct error *err)
+{
+    struct tensor_file file;
+    struct source source;
+    TRY(saved_open_file(folder, entry, &file, err));
+    enum status status = source_init(&source, state->layout, &state->parts[part], false, err);
+    if (status == STATUS_OK)
+        status = source_add_file(&source, &file, err);
+    if (status == STATUS_OK)
+        status = source_check_complete(&source, err);
+    if (status == STATUS_OK)
+        status = source_read(&source, 0, memory + state->part_offsets[part], state->parts[part].bytes, err);
+    source_fini(&source);
+    tensor_file_fini(&file);
+    return status;
+}
+
+enum status checkpoint_load(const struct checkpoint *checkpoint, const struct stored_run *stored,
+                            const struct state *state, char *memory, struct error *err)
+{
+    TRY(layout_compare(state->layout, &stored->layout, err));
+    TRY(averages_compare(state->averages, &stored->averages, err));
+    json_t *files = json_object_get(stored->body, "files");
+    json_t *once = json_object_get(stored->body, "once");
+    for (size_t i = 0; i < stored->averages.count; i++)
+        if (stored->book.ledger.clocks[i].fill != FILL_EMPTY)
+            TRY(load_part(checkpoint->folder.chars, json_object_get(files, stored->averages.items[i].name),
+                          state, i, memory, err));
+    return once ? load_part(checkpoint->folder.chars, once, state, PART_ONCE, memory, err) : STATUS_OK;
+}
+
+enum status checkpoints_try(const char *run_folder, uint64_t newest,
+                            enum status (*use)(void *context, const struct checkpoint *checkpoint,
+                                               struct stored_run *stored, struct error *err),
+                            void *context, struct error *err)
+{
+    for (struct checkpoint checkpoint;; newest = checkpoint.number - 1) {
+        TRY(state_dir_newest_checkpoint(run_folder, newest, &checkpoint.number, err));
+        if (checkpoint.number == 0)
+            return error_set(err, STATUS_NOT_FOUND, "'%s' has no checkpoint that can be used", run_folder);
+        TRY(state_dir_checkpoint_folder(&checkpoint.folder, run_folder, checkpoint.number, err));
+        json_t *body;
+        struct stored_run stored = {0};
+        enum status status = saved_read_manifest(checkpoint.folder.chars, &body, err);
+        if (status == STATUS_OK)
+            status = stored_run_init(&stored, body, err);
+        if (status == STATUS_OK)
+            status = use(context, &checkpoint, &stored, err);
+        stored_run_fini(&stored);
+        /* A lack of memory says nothing about the checkpoint, and an older one would be stale. */
+        if (status == STATUS_OK || status == STATUS_NO_MEMORY || status == STATUS_LIMIT)
+            return status;
+        log_error("passing over the checkpoint '%s': %s", checkpoint.folder.chars, err->message);
+    }
+}

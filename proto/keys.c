@@ -1,0 +1,109 @@
+#include "proto/keys.h"
+
+#include "proto/file.h"
+#include "proto/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <zmq.h>
+
+#define KEY_CHARS 40
+#define MAX_KEY_FILE_BYTES 4096
+#define SECRET_MARK "# Polyak secret key"
+
+static bool parse(struct key *key, char *text)
+{
+    static const char blanks[] = " \t";
+    size_t found = 0;
+    text += strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    for (char *line; (line = strsep(&text, "\r\n"));) {
+        line += strspn(line, blanks);
+        size_t length = strcspn(line, blanks);
+        /* A key may begin with '#', but has no blank in it. */
+        bool alone = !line[length + strspn(line + length, blanks)];
+        if (!*line || (*line == '#' && (length != KEY_CHARS || !alone)))
+            continue;
+        if (length != KEY_CHARS || !alone)
+            return false;
+        snprintf(key->z85, sizeof key->z85, "%.*s", KEY_CHARS, line);
+        found++;
+    }
+    uint8_t bytes[32];
+    return found == 1 && text_is_name(key->z85, KEY_CHARS) &&
+           strspn(key->z85, "0123456789abcdefghijklmnopqrstuvwxyz"
+                            "ABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#") == KEY_CHARS &&
+           zmq_z85_decode(bytes, key->z85);
+}
+
+static enum status read_key(struct key *key, const char *path, bool secret, struct error *err)
+{
+    char *text;
+    TRY(file_read_text(path, MAX_KEY_FILE_BYTES, &text, err));
+    bool misplaced = !secret && strstr(text, SECRET_MARK);
+    bool parsed = parse(key, text);
+    free(text);
+    if (misplaced)
+        return error_set(err, STATUS_INVALID, "'%s' holds a secret key; put the public one there", path);
+    if (!parsed)
+        return error_set(
+            err, STATUS_INVALID,
+            "'%s' must be plain text with one key of 40 characters; make one with 'polyak keygen'", path);
+    return STATUS_OK;
+}
+
+enum status key_read_secret(struct key *secret, struct key *public_key, const char *path, struct error *err)
+{
+    const char *suffix = strrchr(path, '.');
+    if (suffix && strcmp(suffix, PUBLIC_SUFFIX) == 0)
+        return error_set(err, STATUS_INVALID, "'%s' is a public key; give the " SECRET_SUFFIX " file", path);
+    TRY(read_key(secret, path, true, err));
+    if (zmq_curve_public(public_key->z85, secret->z85) != 0)
+        return error_set(err, STATUS_INVALID, "this libzmq was built without CURVE");
+    return STATUS_OK;
+}
+
+enum status key_read_public(struct key *key, const char *path, struct error *err)
+{
+    return read_key(key, path, false, err);
+}
+
+static enum status write_new(const char *path, mode_t mode, const char *heading, const struct key *key,
+                             struct error *err)
+{
+    char text[256];
+    snprintf(text, sizeof text, "%s\n%s\n", heading, key->z85);
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    if (fd < 0)
+        return error_errno(err, "make", path);
+    enum status status = file_write_at(fd, text, strlen(text), 0) && fsync(fd) == 0
+                             ? STATUS_OK
+                             : error_errno(err, "write", path);
+    close(fd);
+    if (status != STATUS_OK)
+        unlink(path);
+    return status;
+}
+
+enum status key_generate(const char *name, struct error *err)
+{
+    struct path secret_path;
+    struct path public_path;
+    struct key secret;
+    struct key public_key;
+    if (!*name || name[strlen(name) - 1] == '/' ||
+        strlen(name) + sizeof SECRET_SUFFIX > sizeof secret_path.chars)
+        return error_set(err, STATUS_INVALID, "a key needs a name, such as 'server' or 'keys/evaluator'");
+    snprintf(secret_path.chars, sizeof secret_path.chars, "%s" SECRET_SUFFIX, name);
+    snprintf(public_path.chars, sizeof public_path.chars, "%s" PUBLIC_SUFFIX, name);
+    if (zmq_curve_keypair(public_key.z85, secret.z85) != 0)
+        return error_set(err, STATUS_INVALID, "this libzmq was built without CURVE");
+    TRY(write_new(secret_path.chars, 0600, SECRET_MARK ": keep it to yourself", &secret, err));
+    enum status status = write_new(public_path.chars, 0644, "# Polyak public key", &public_key, err);
+    if (status != STATUS_OK)
+        unlink(secret_path.chars);
+    return status;
+}
