@@ -33,13 +33,24 @@ add_project_arguments(
 
 needed = {}
 missing = []
-foreach name : ['libuv', 'libzmq', 'libprotobuf-c', 'jansson', 'libxxhash', 'libmicrohttpd']
+foreach name, header : {
+  'libuv': 'uv.h',
+  'libzmq': 'zmq.h',
+  'libprotobuf-c': 'protobuf-c/protobuf-c.h',
+  'jansson': 'jansson.h',
+  'libxxhash': 'xxhash.h',
+  'libmicrohttpd': 'microhttpd.h',
+}
   needed += {name: dependency(name, required: false, include_type: 'system')}
-  if not needed[name].found()
+  if not needed[name].found() or not cc.has_header(header, dependencies: needed[name])
     missing += name
   endif
 endforeach
-protoc = find_program('protoc-c', 'protoc', required: false, native: true)
+# Newer releases of protobuf-c have only the plugin, and protoc is of no use without that.
+protoc = find_program('protoc-c', required: false, native: true)
+if not protoc.found() and find_program('protoc-gen-c', required: false, native: true).found()
+  protoc = find_program('protoc', required: false, native: true)
+endif
 if not protoc.found()
   missing += 'protoc-c'
 endif
@@ -64,10 +75,25 @@ if wheel
   python = import('python').find_installation()
   package_dir = python.get_install_dir(pure: false) / 'polyak'
 endif
+libsystemd = dependency('libsystemd', required: get_option('systemd').disable_auto_if(wheel))
 
 subdir('proto')
 subdir('daemon')
 subdir('client')
 if not wheel
+  subdir('systemd')
   subdir('tests')
+
+  scdoc = find_program('scdoc', required: get_option('man'), native: true)
+  foreach page, source : scdoc.found() ? {'polyak.1': 'client/cli', 'polyakd.1': 'daemon'} : {}
+    custom_target(
+      input: source / page + '.scd',
+      output: page,
+      command: scdoc,
+      feed: true,
+      capture: true,
+      install: true,
+      install_dir: get_option('mandir') / 'man1',
+    )
+  endforeach
 endif

@@ -20,9 +20,10 @@
 
 void lifetime_prepare_process(bool is_private)
 {
-    static const int job_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
+    static const int job_signals[] = {SIGTERM, SIGINT, SIGUSR1, SIGUSR2};
     for (size_t i = 0; is_private && i < COUNT_OF(job_signals); i++)
         signal(job_signals[i], SIG_IGN);
+    signal(SIGHUP, SIG_IGN);
     signal(SIGPIPE, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
@@ -41,8 +42,11 @@ void lifetime_prepare_process(bool is_private)
 
 static void on_signal(uv_signal_t *handle, int number)
 {
-    (void)number;
-    uv_stop(handle->loop);
+    struct lifetime *lifetime = handle->data;
+    if (number == SIGHUP)
+        lifetime->reload(lifetime->context);
+    else
+        uv_stop(handle->loop);
 }
 
 static void on_parent_gone(uv_poll_t *handle, int status, int events)
@@ -56,6 +60,7 @@ static void watch_signal(struct lifetime *lifetime, uv_loop_t *loop, int number)
 {
     uv_signal_t *handle = &lifetime->signals[lifetime->signal_count++];
     uv_signal_init(loop, handle);
+    handle->data = lifetime;
     uv_signal_start(handle, on_signal, number);
 }
 
@@ -65,9 +70,10 @@ static void watch_descriptor(struct lifetime *lifetime, uv_loop_t *loop, int fd)
         uv_poll_start(&lifetime->polls[lifetime->poll_count++], UV_READABLE, on_parent_gone);
 }
 
-void lifetime_init(struct lifetime *lifetime, uv_loop_t *loop, bool is_private)
+void lifetime_init(struct lifetime *lifetime, uv_loop_t *loop, bool is_private, void (*reload)(void *context),
+                   void *context)
 {
-    *lifetime = (struct lifetime){.pidfd = -1};
+    *lifetime = (struct lifetime){.pidfd = -1, .reload = reload, .context = context};
     if (is_private) {
         lifetime->pidfd = (int)syscall(SYS_pidfd_open, getppid(), 0);
         watch_descriptor(lifetime, loop, PARENT_FD);
@@ -75,6 +81,7 @@ void lifetime_init(struct lifetime *lifetime, uv_loop_t *loop, bool is_private)
     } else {
         watch_signal(lifetime, loop, SIGTERM);
         watch_signal(lifetime, loop, SIGINT);
+        watch_signal(lifetime, loop, SIGHUP);
     }
 }
 
@@ -82,6 +89,8 @@ void lifetime_fini(struct lifetime *lifetime)
 {
     for (size_t i = 0; i < lifetime->signal_count; i++)
         uv_close((uv_handle_t *)&lifetime->signals[i], NULL);
+    /* libuv has put back the default action, which would cut the last checkpoints short. */
+    signal(SIGHUP, SIG_IGN);
     for (size_t i = 0; i < lifetime->poll_count; i++)
         uv_close((uv_handle_t *)&lifetime->polls[i], NULL);
     if (lifetime->pidfd >= 0)

@@ -11,17 +11,22 @@
 #include <uv.h>
 
 struct lifetime {
-    uv_signal_t signals[2];
+    uv_signal_t signals[3];
     uv_poll_t polls[2];
     size_t signal_count, poll_count;
     int pidfd;
+    void (*reload)(void *context);
+    void *context;
 };
 
 /* Sets signals, descriptors and limits. Call before anything else is opened. */
 void lifetime_prepare_process(bool is_private);
 
-/* From now on, uv_stop() is called when the daemon should end. */
-void lifetime_init(struct lifetime *lifetime, uv_loop_t *loop, bool is_private);
+/* From now on, uv_stop() is called when the daemon should end. Unless the daemon is private, SIGHUP calls
+ * `reload` from the loop. */
+void lifetime_init(struct lifetime *lifetime, uv_loop_t *loop, bool is_private, void (*reload)(void *context),
+                   void *context);
+/* Afterwards SIGHUP is ignored, and a second SIGTERM or SIGINT ends a daemon that is not private at once. */
 void lifetime_fini(struct lifetime *lifetime);
 
 /* Tells the trainer of a private daemon the endpoint, or why there is none. */

@@ -1,6 +1,7 @@
 /* polyakd: the whole order of starting and stopping. */
 #include "daemon/lifetime.h"
 #include "daemon/server/server.h"
+#include "daemon/service.h"
 #include "daemon/system/log.h"
 #include "proto/text.h"
 
@@ -31,27 +32,38 @@ static void announce(const struct server *server)
              server->kernels->name, server->pool.thread_count, size_text(server->budget.limit_bytes).chars);
 }
 
+static void reload(void *server)
+{
+    (void)server;
+    log_info("reloading");
+}
+
 static enum status serve(const struct options *options, const struct kernels *kernels, struct error *err)
 {
     static struct server server;
     struct lifetime lifetime;
+    struct service service;
     uv_loop_t loop;
     lifetime_prepare_process(options->is_private);
     log_set_quiet(options->is_private);
     if (uv_loop_init(&loop) != 0)
         return error_errno(err, "start", "the event loop");
-    lifetime_init(&lifetime, &loop, options->is_private);
+    lifetime_init(&lifetime, &loop, options->is_private, reload, &server);
+    service_init(&service, &loop, options->is_private);
 
     enum status status = server_init(&server, &loop, options, kernels, err);
     if (status == STATUS_OK) {
         announce(&server);
+        service_ready(&service);
         uv_run(&loop, UV_RUN_DEFAULT);
     }
 
     lifetime_fini(&lifetime);
+    service_stopping(&service);
     server_stop(&server);
     uv_run(&loop, UV_RUN_DEFAULT); /* until the workers' jobs are back */
     server_fini(&server);
+    service_fini(&service);
     uv_run(&loop, UV_RUN_DEFAULT);
     REQUIRE(uv_loop_close(&loop) == 0);
     return status;
@@ -63,6 +75,7 @@ int main(int argc, char **argv)
     const struct kernels *kernels;
     struct error err;
     if (options_parse(&options, argc, argv, &err) != STATUS_OK ||
+        service_take_sockets(&options, &err) != STATUS_OK ||
         kernels_choose(getenv("POLYAK_KERNELS"), &kernels, &err) != STATUS_OK)
         return fail(&options, &err, EXIT_USAGE);
     if (options.help)

@@ -9,10 +9,11 @@ if host_machine.cpu_family() == 'x86_64'
   )
 endif
 
-daemon_needs = [proto, needed['libuv'], needed['libmicrohttpd']]
+daemon_needs = [proto, needed['libuv'], needed['libmicrohttpd'], libsystemd]
 daemon_lib = static_library(
   'daemon',
   files(
+    'activation.c',
     'average/freeze.c',
     'average/gauge.c',
     'average/lanes.c',
@@ -55,6 +56,7 @@ daemon_lib = static_library(
     'server/versions.c',
     'server/watches.c',
     'server/writer.c',
+    'service.c',
     'store/appender.c',
     'store/checkpoints.c',
     'store/store.c',
@@ -64,6 +66,7 @@ daemon_lib = static_library(
     'system/resources.c',
     'system/segment.c',
   ),
+  c_args: libsystemd.found() ? ['-DHAVE_SYSTEMD'] : [],
   link_with: vector_kernels,
   dependencies: daemon_needs,
 )

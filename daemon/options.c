@@ -2,7 +2,6 @@
 
 #include "daemon/system/resources.h"
 #include "proto/host.h"
-#include "proto/local.h"
 #include "proto/text.h"
 
 #include <ctype.h>
@@ -173,6 +172,39 @@ static size_t default_thread_count(void)
     return cpus >= 32 ? 8 : cpus >= 8 ? cpus / 4 : cpus >= 2 ? 2 : 1;
 }
 
+static enum status check_protected(const struct options *options, const char *endpoint, struct error *err)
+{
+    if (!endpoint_path(endpoint) && !options->insecure && !options->keys)
+        return error_set(err, STATUS_INVALID,
+                         "anyone who can reach %s could read and change every run; protect it with "
+                         "--keys DIR, or add --insecure",
+                         endpoint);
+    return STATUS_OK;
+}
+
+enum status options_add_activated(struct options *options, const char *endpoint, int fd, int handoff_fd,
+                                  struct error *err)
+{
+    if (options->listen_count == MAX_ENDPOINTS)
+        return error_set(err, STATUS_INVALID, "--listen and the activated sockets make over %d endpoints",
+                         MAX_ENDPOINTS);
+    TRY(endpoint_check(endpoint, err));
+    TRY(check_protected(options, endpoint, err));
+    struct activated *activated = &options->activated[options->listen_count];
+    *activated = (struct activated){.fd = fd, .handoff_fd = handoff_fd};
+    snprintf(activated->endpoint, sizeof activated->endpoint, "%s", endpoint);
+    options->listen[options->listen_count++] = activated->endpoint;
+    return STATUS_OK;
+}
+
+const struct activated *options_find_activated(const struct options *options, const char *entry)
+{
+    for (size_t i = 0; i < options->listen_count; i++)
+        if (entry == options->activated[i].endpoint)
+            return &options->activated[i];
+    return NULL;
+}
+
 enum status options_parse(struct options *options, int argc, char **argv, struct error *err)
 {
     *options = (struct options){.checkpoint_ms = 600000, .socket_mode = 0600};
@@ -181,11 +213,7 @@ enum status options_parse(struct options *options, int argc, char **argv, struct
     if (options->keys && options->insecure)
         return error_set(err, STATUS_INVALID, "give --keys or --insecure, not both");
     for (size_t i = 0; i < options->listen_count; i++)
-        if (!endpoint_path(options->listen[i]) && !options->insecure && !options->keys)
-            return error_set(err, STATUS_INVALID,
-                             "anyone who can reach %s could read and change every run; protect it with "
-                             "--keys DIR, or add --insecure",
-                             options->listen[i]);
+        TRY(check_protected(options, options->listen[i], err));
     if (!options->thread_count)
         options->thread_count = default_thread_count();
     if (!options->max_memory_bytes)

@@ -2,13 +2,22 @@
 #pragma once
 
 #include "proto/bounds.h"
+#include "proto/local.h"
 #include "proto/status.h"
 
 #include <stdbool.h>
 #include <stdio.h>
 
+/* An endpoint whose sockets systemd has bound already. Their files are not the daemon's to change. */
+struct activated {
+    char endpoint[MAX_ENDPOINT_BYTES + 1];
+    int fd;
+    int handoff_fd; /* -1 for TCP */
+};
+
 struct options {
     const char *listen[MAX_ENDPOINTS];
+    struct activated activated[MAX_ENDPOINTS]; /* beside `listen`; zeroed where that came from --listen */
     size_t listen_count;
     bool insecure;
     const char *state_dir;
@@ -25,6 +34,12 @@ struct options {
 
 /* Also fills in the defaults. The options borrow from `argv`. Every failure is wrong usage. */
 enum status options_parse(struct options *options, int argc, char **argv, struct error *err);
+
+/* Appends to `listen`, under the same rules as --listen. The options must not move afterwards. */
+enum status options_add_activated(struct options *options, const char *endpoint, int fd, int handoff_fd,
+                                  struct error *err);
+/* The sockets of an entry of `listen`, or NULL if the daemon must bind it. */
+const struct activated *options_find_activated(const struct options *options, const char *entry);
 
 void options_print_help(FILE *out);
 

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -55,6 +56,18 @@ static void remove_socket(const char *path)
         unlink(path);
 }
 
+/* systemd listens on an activated path without the lock, whether its daemon runs or not. */
+static bool is_served(const char *path)
+{
+    struct sockaddr_un address = handoff_address(path);
+    int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0)
+        return false;
+    bool served = connect(fd, (struct sockaddr *)&address, sizeof address) == 0 || errno == EAGAIN;
+    close(fd);
+    return served;
+}
+
 enum status ipc_claim(const char *path, int *lock_fd, struct error *err)
 {
     struct socket_path handoff = with_suffix(path, HANDOFF_SUFFIX);
@@ -67,6 +80,13 @@ enum status ipc_claim(const char *path, int *lock_fd, struct error *err)
                          "another polyakd listens at '%s'; stop it, or choose another --listen", path);
     if (*lock_fd < 0)
         return error_errno(err, "listen at", path);
+    if (is_served(path)) {
+        unlink(with_suffix(path, LOCK_SUFFIX).chars);
+        close(*lock_fd);
+        *lock_fd = -1;
+        return error_set(err, STATUS_IN_USE,
+                         "a socket unit listens at '%s'; stop it, or choose another --listen", path);
+    }
     remove_socket(handoff.chars);
     return STATUS_OK;
 }
@@ -95,5 +115,5 @@ static void sweep_one(const char *path, void *context)
 
 void ipc_sweep(void)
 {
-    local_each_socket(sweep_one, NULL);
+    local_each_temp_socket(sweep_one, NULL);
 }

@@ -80,7 +80,7 @@ bool local_folder_is_private(const char *path)
            (info.st_mode & 077) == 0;
 }
 
-void local_each_socket(void (*visit)(const char *path, void *context), void *context)
+void local_each_temp_socket(void (*visit)(const char *path, void *context), void *context)
 {
     char prefix[32];
     snprintf(prefix, sizeof prefix, "polyak-%u-", (unsigned)geteuid());
@@ -97,6 +97,29 @@ void local_each_socket(void (*visit)(const char *path, void *context), void *con
         visit(path, context);
     }
     closedir(folder);
+}
+
+/* The socket units under systemd/ name the same path. */
+static void visit_unit(const char *runtime_folder, void (*visit)(const char *path, void *context),
+                       void *context)
+{
+    char path[MAX_IPC_PATH_BYTES + 1];
+    size_t length = (size_t)snprintf(path, sizeof path, "%s/polyak/" LOCAL_SOCKET_NAME, runtime_folder);
+    if (length < sizeof path && access(path, W_OK) == 0)
+        visit(path, context);
+}
+
+void local_each_socket(void (*visit)(const char *path, void *context), void *context)
+{
+    local_each_temp_socket(visit, context);
+    if (strcmp(temp_folder(), "/tmp") != 0)
+        return;
+    /* cron and batch systems leave the variable unset. */
+    char usual[32];
+    snprintf(usual, sizeof usual, "/run/user/%u", (unsigned)geteuid());
+    const char *runtime_folder = getenv("XDG_RUNTIME_DIR");
+    visit_unit(runtime_folder && runtime_folder[0] == '/' ? runtime_folder : usual, visit, context);
+    visit_unit("/run", visit, context);
 }
 
 union one_descriptor {

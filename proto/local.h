@@ -41,6 +41,9 @@ void local_folder(char *out, size_t out_bytes, const char *name);
 /* Whether `path` is a real folder of this user's that nobody else can enter. */
 bool local_folder_is_private(const char *path);
 /* Calls `visit` with the socket path in each such folder, whether its daemon lives or not. */
+void local_each_temp_socket(void (*visit)(const char *path, void *context), void *context);
+/* The same, and then with the sockets of the user's and the system's systemd units, where they exist. A
+ * process whose TEMP is not /tmp has chosen its own set of daemons, as tests do, and sees neither unit. */
 void local_each_socket(void (*visit)(const char *path, void *context), void *context);
 
 /* One packet on the descriptor socket, in either direction. The daemon repeats the client's packet, with

@@ -39,35 +39,50 @@ static void on_connection(uv_poll_t *handle, int status, int events)
         handoff_new(listener->server, fd);
 }
 
+static bool watch_handoffs(struct listener *listener, int fd)
+{
+    if (uv_poll_init(listener->server->loop, &listener->handoff_poll, fd) != 0)
+        return false;
+    listener->handoff_fd = fd;
+    listener->handoff_poll.data = listener;
+    uv_poll_start(&listener->handoff_poll, UV_READABLE, on_connection);
+    return true;
+}
+
 static enum status listen_for_handoffs(struct listener *listener, const char *path, struct error *err)
 {
     struct sockaddr_un address = handoff_address(path);
     int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof address) != 0 || listen(fd, SOMAXCONN) != 0 ||
-        uv_poll_init(listener->server->loop, &listener->handoff_poll, fd) != 0) {
+        !watch_handoffs(listener, fd)) {
         error_format_errno(err, "listen on", address.sun_path);
         if (fd >= 0)
             close(fd);
         return STATUS_IO;
     }
-    listener->handoff_fd = fd;
-    listener->handoff_poll.data = listener;
-    uv_poll_start(&listener->handoff_poll, UV_READABLE, on_connection);
     return STATUS_OK;
 }
 
-static enum status bind_endpoint(struct listener *listener, struct error *err)
+/* Given a listening `fd` in place of -1, ZeroMQ binds nothing, and unlinks nothing now or later. */
+static enum status bind_endpoint(struct listener *listener, int fd, struct error *err)
 {
     void *socket = listener->server->transport.socket;
     size_t size = sizeof listener->endpoint;
     endpoint_prepare(socket, listener->endpoint);
-    if (zmq_bind(socket, listener->endpoint) != 0)
+    if (zmq_setsockopt(socket, ZMQ_USE_FD, &fd, sizeof fd) != 0 || zmq_bind(socket, listener->endpoint) != 0)
         return error_set(err, STATUS_IO, "cannot listen on %s: %s", listener->endpoint,
                          errno == ENODEV ? "give an address or an interface of this host, or *"
                                          : zmq_strerror(errno));
     if (!endpoint_path(listener->endpoint))
         zmq_getsockopt(socket, ZMQ_LAST_ENDPOINT, listener->endpoint, &size);
     return STATUS_OK;
+}
+
+static enum status adopt(struct listener *listener, const struct activated *activated, struct error *err)
+{
+    if (activated->handoff_fd >= 0 && !watch_handoffs(listener, activated->handoff_fd))
+        return error_errno(err, "listen on", listener->endpoint);
+    return bind_endpoint(listener, activated->fd, err);
 }
 
 enum status listener_init(struct listener *listener, struct server *server, const char *endpoint,
@@ -78,12 +93,15 @@ enum status listener_init(struct listener *listener, struct server *server, cons
         snprintf(listener->endpoint, sizeof listener->endpoint, "%s", endpoint);
     else
         TRY(make_folder(listener, err));
+    const struct activated *activated = options_find_activated(server->options, endpoint);
+    if (activated)
+        return adopt(listener, activated, err);
     const char *path = endpoint_path(listener->endpoint);
     if (path) {
         TRY(ipc_claim(path, &listener->lock_fd, err));
         TRY(listen_for_handoffs(listener, path, err));
     }
-    TRY(bind_endpoint(listener, err));
+    TRY(bind_endpoint(listener, -1, err));
     mode_t mode = server->options->socket_mode;
     if (path && endpoint && (chmod(path, mode) != 0 || chmod(handoff_address(path).sun_path, mode) != 0))
         return error_errno(err, "set the mode of", path);

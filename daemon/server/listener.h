@@ -1,5 +1,5 @@
 /* One endpoint that the daemon listens on, and the files that come with an ipc one: the socket, the
- * descriptor socket, a lock, and perhaps the folder. */
+ * descriptor socket, a lock, and perhaps the folder. An activated endpoint has no files of the daemon's. */
 #pragma once
 
 #include "proto/local.h"

@@ -1,0 +1,82 @@
+polyak(1)
+
+# NAME
+
+polyak - inspect polyakd's runs, and fetch their averages
+
+# SYNOPSIS
+
+*polyak* _COMMAND_ [_OPTION_]...
+
+# COMMANDS
+
+*status* [_RUN_] [*--json*]
+	Show daemons, their runs and their averages.
+
+*top* [_RUN_]
+	Watch runs, averages, meters and scores live.
+
+*meters* _RUN_ [*--json*]
+	Show a run's meters, and its evaluators' scores.
+
+*fetch* _RUN_ _AVERAGE_ *-o* _FILE_ [*--dtype* _DTYPE_] [*--min-step* _N_]
+	Write an average to a safetensors file.
+
+*rm* _RUN_
+	Remove a run that has no writer, with its averages.
+
+*keygen* _NAME_
+	Write a key pair for TCP: the secret _NAME_.key and the public _NAME_.pub.
+
+*verify* _DIR_
+	Check a saved folder, a run's folder or a whole state folder for damage.
+
+# OPTIONS
+
+Options go after the command. Data goes to standard output; progress and errors
+go to standard error.
+
+*--endpoint* _ENDPOINT_
+	ipc://_PATH_ or tcp://_HOST_:_PORT_. The default is *$POLYAK_ENDPOINT*, else
+	your local daemons.
+
+*--key* _FILE_
+	Your secret key for a protected TCP endpoint, with the daemon's server.pub
+	beside it. The default is *$POLYAK_KEY*.
+
+*--timeout* _SECONDS_
+	Give up after this long without progress. The default is 10, or 60 with
+	*--min-step*.
+
+*--json*
+	Print JSON instead of a table.
+
+*-o*, *--output* _FILE_
+	The safetensors file to write.
+
+*--dtype* _DTYPE_
+	float16, bfloat16, float32 or float64. The default is the model's.
+
+*--min-step* _N_
+	Wait until the average has reached this step.
+
+*-h*, *--help*
+	List the commands, or one command's options.
+
+*--version*
+	In place of a command: show the version.
+
+# LOCAL DAEMONS
+
+With no endpoint, *polyak* asks each of your daemons under *$TMPDIR*, or /tmp.
+Unless *$TMPDIR* names another folder than /tmp, it also asks those of the user's
+and the system's *polyakd.socket*, which starts them.
+
+# EXIT STATUS
+
+0 for success, 1 for a failure or for damage that *verify* found, 2 for wrong
+usage.
+
+# SEE ALSO
+
+*polyakd*(1)

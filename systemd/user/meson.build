@@ -1,0 +1,7 @@
+configure_file(
+  input: 'polyakd.service.in',
+  output: 'polyakd.service',
+  configuration: unit_values,
+  install_dir: unit_dirs['user'],
+)
+install_data('polyakd.socket', install_dir: unit_dirs['user'])
