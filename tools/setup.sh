@@ -5,7 +5,9 @@ venv=${POLYAK_VENV:-${XDG_CACHE_HOME:-$HOME/.cache}/polyak/venv}
 
 declare -A system_packages=(
     [build]="gcc libc6-dev git pkg-config python3 python3-dev python3-venv libuv1-dev libzmq3-dev libprotobuf-c-dev
-             protobuf-c-compiler libjansson-dev libxxhash-dev libmicrohttpd-dev libcmocka-dev"
+             protobuf-c-compiler libjansson-dev libxxhash-dev libmicrohttpd-dev libcmocka-dev libsystemd-dev
+             scdoc"
+    [test]="systemd procps util-linux mount"
     [lint]="clang-format clang-tidy"
 )
 
