@@ -34,7 +34,7 @@ static void announce(const struct server *server)
 
 static void reload(void *server)
 {
-    (void)server;
+    server_reload(server);
     log_info("reloading");
 }
 

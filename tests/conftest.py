@@ -1,5 +1,6 @@
 import contextlib
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import polyak
 from daemons import Daemon
 
 tempfile.gettempdir()  # remembered now, before a test points TMPDIR at a folder that goes away
+
+# A shell starts background jobs with SIGINT ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
