@@ -8,6 +8,8 @@
 /* These calls never wait, and may come from any thread, so they look only at what the lock guards. */
 static enum status lock_recorder(struct polyak_run *run, struct error *err)
 {
+    if (!run)
+        return error_set(err, STATUS_INVALID, "the run is closed; attach again");
     TRY(client_check_process(run->client, err));
     pthread_mutex_lock(&run->link->lock);
     if (!run->stopping)
@@ -57,8 +59,8 @@ static enum status add_event(struct polyak_run *run, enum event_kind kind, const
     enum mode mode = MODE_TRAIN;
     if (kind == EVENT_END_ITERATION && subject)
         TRY(mode_parse(subject, &mode, err));
-    struct event event = {kind, mode, 0, (double)run->recorder.log_every};
     TRY(lock_recorder(run, err));
+    struct event event = {kind, mode, 0, (double)run->recorder.log_every};
     enum status status = kind == EVENT_RESET
                              ? recorder_subject_locked(&run->recorder, subject, &event.subject, err)
                              : STATUS_OK;
@@ -114,7 +116,7 @@ void polyak_run_report(struct polyak_run *run, int verbosity)
 
 char *polyak_run_take_reports(struct polyak_run *run)
 {
-    if (client_is_forked(run->client))
+    if (!run || client_is_forked(run->client))
         return NULL;
     pthread_mutex_lock(&run->link->lock);
     char *lines = run->recorder.lines;

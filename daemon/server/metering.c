@@ -43,15 +43,18 @@ void metering_keep(struct run *run, bool now)
     struct metering *metering = &run->metering;
     uint64_t now_ms = uv_now(run->server->loop);
     if (!run->writer || metering->kept_revision == metering->revision ||
-        (!now && now_ms - metering->kept_ms < KEEP_METERS_MS))
+        (!now && now_ms < metering->next_keep_ms))
         return;
+    uint64_t started_us = host_now_us();
     json_t *json = board_to_json(metering->board);
     char *text = json_dumps(json, JSON_COMPACT);
     if (text && strlen(text) <= MAX_KEPT_METER_BYTES)
         state_keep_meters(&run->state, text, strlen(text));
     if (text)
         metering->kept_revision = metering->revision;
-    metering->kept_ms = now_ms;
+    /* At most a fiftieth of the loop's time, so a small board is kept at every tick. */
+    uint64_t pause_ms = (host_now_us() - started_us) * 50 / 1000;
+    metering->next_keep_ms = now_ms + (pause_ms < KEEP_METERS_MS ? pause_ms : KEEP_METERS_MS);
     free(text);
     json_decref(json);
 }

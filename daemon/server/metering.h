@@ -19,7 +19,7 @@ struct metering {
     uint64_t first_timeline, last_timeline; /* of those in `forks` */
 
     uint64_t revision; /* rises with every change to the board */
-    uint64_t kept_revision, kept_ms;
+    uint64_t kept_revision, next_keep_ms;
 
     struct gauge gauge;
     double stall_seconds;

@@ -9,6 +9,7 @@ import numbers
 import struct
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping
 from ctypes import c_void_p
 from dataclasses import dataclass
@@ -144,36 +145,43 @@ def _pack(name: int, values: list[float], n: float) -> bytes:
 
 
 class Recorder:
-    """Calls libpolyak on the trainer's own thread: these calls only append to a queue."""
+    """Calls libpolyak on the trainer's own thread: these calls only append to a queue.
+
+    A signal handler may close the run between any two bytecodes here, so no lock guards the handle. The calls
+    keep the interpreter's lock instead, and read the handle as they begin; libpolyak refuses one that is
+    NULL.
+    """
 
     def __init__(self, handle: c_void_p) -> None:
-        self._handle: c_void_p | None = handle
-        self._lock = threading.RLock()
+        self._handle = c_void_p(handle.value)
         # In order: each operation, and the GPU events that its values wait for.
         self._deferred: collections.deque[tuple[list[Any], Callable[[], int]]] = collections.deque()
         self._warned_full = False
         self._console: TextIO | None = None
         self._printer: threading.Thread | None = None
-        self._stopped = threading.Event()
+        self._printing = threading.RLock()
+        self._stopped = False
 
     def _submit(self, events: list[Any], operation: Callable[[], int]) -> None:
-        with self._lock:
-            if self._handle is None:
-                raise InvalidError("this run is closed; attach again")
-            self._deferred.append((events, operation))
-            self.settle(keep=_MAX_DEFERRED)
+        if not events and not self._deferred:
+            self._check(operation())
+            return
+        self._deferred.append((events, operation))
+        self.settle(keep=_MAX_DEFERRED)
 
     def settle(self, keep: int = 0) -> None:
         """Passes on what is ready, and waits for the GPU until at most `keep` operations are left."""
-        with self._lock:
-            while self._deferred and self._handle:
+        while self._deferred and not self._stopped:
+            try:
                 events, operation = self._deferred[0]
                 if len(self._deferred) <= keep and not all(event.query() for event in events):
                     return
-                self._deferred.popleft()
-                for event in events:
-                    event.synchronize()
-                self._check(operation())
+                events, operation = self._deferred.popleft()
+            except IndexError:  # another thread, or a signal handler, was quicker
+                return
+            for event in events:
+                event.synchronize()
+            self._check(operation())
 
     def _check(self, status: int) -> None:
         if status != _native.NO_MEMORY:
@@ -211,41 +219,34 @@ class Recorder:
         self._submit([], lambda: function(self._handle, *arguments))
 
     def add_stall(self, seconds: float) -> None:
-        with self._lock:
-            if self._handle:
-                lib.polyak_run_add_stall(self._handle, round(seconds * 1e6))
+        lib.polyak_run_add_stall(self._handle, round(seconds * 1e6))
 
     def report(self, verbosity: int, file: TextIO | None) -> None:
-        with self._lock:
-            self._console = file
-            lib.polyak_run_report(self._handle, verbosity)
-            if not self._printer:
-                self._printer = threading.Thread(
-                    target=self._keep_printing, name="polyak-reports", daemon=True
-                )
-                self._printer.start()
+        self._console = file
+        lib.polyak_run_report(self._handle, verbosity)
+        if not self._printer:
+            self._printer = threading.Thread(target=self._keep_printing, name="polyak-reports", daemon=True)
+            self._printer.start()
 
     def _keep_printing(self) -> None:
-        while not self._stopped.wait(_PRINT_SECONDS):
+        while not self._stopped:
             self.print_reports()
+            time.sleep(_PRINT_SECONDS)
 
     def print_reports(self) -> None:
-        with self._lock:
-            text = (
-                self._printer
-                and self._handle
-                and _native.take_text(lib.polyak_run_take_reports(self._handle))
-            )
-            if not text:
-                return
-            try:
+        # The lock only keeps lines in order, which is not worth a long wait.
+        if not self._printer or not self._printing.acquire(timeout=1):
+            return
+        try:
+            if text := _native.take_text(lib.polyak_run_take_reports(self._handle)):
                 print(text, end="", file=self._console or sys.stdout, flush=True)
-            except (OSError, ValueError):  # a console that is gone must not end the training
-                lib.polyak_run_report(self._handle, -1)
+        except (OSError, ValueError):  # a console that is gone must not end the training
+            lib.polyak_run_report(self._handle, -1)
+        finally:
+            self._printing.release()
 
     def stop(self) -> None:
         """Before the handle is freed."""
-        with self._lock:
-            self.print_reports()
-            self._handle = None
-            self._stopped.set()
+        self.print_reports()
+        self._stopped = True
+        self._handle.value = None

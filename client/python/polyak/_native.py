@@ -101,6 +101,19 @@ class Scores(Sized):
 
 FOLDER = Path(__file__).parent
 lib = ctypes.CDLL(str(FOLDER / "libpolyak.so"))
+# These never wait, and keep the interpreter's lock: the Recorder in _meters.py relies on it.
+_LOCKED = (
+    "log",
+    "end_iteration",
+    "end_epoch",
+    "end_calibration",
+    "reset_meter",
+    "add_stall",
+    "report",
+    "take_reports",
+)
+for _name in _LOCKED:
+    setattr(lib, f"polyak_run_{_name}", ctypes.PyDLL(lib._name)[f"polyak_run_{_name}"])
 
 
 def raise_on_failure(status: Any, *_: Any) -> Any:
