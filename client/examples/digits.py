@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import shutil
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -101,11 +102,15 @@ def main() -> None:
     torch.set_num_threads(1)
     model, (training, held_out) = build_model(), split_digits()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.9, weight_decay=1e-3)
+    state = output.parent / "digits-state"
+    shutil.rmtree(
+        state / "runs" / "digits", ignore_errors=True
+    )  # or the daemon would go on from the last demo
     sidecar = polyak.Sidecar(
         listen="tcp://127.0.0.1:0",
         insecure=True,
         metrics="127.0.0.1:0",
-        state_dir=output.parent / "digits-state",
+        state_dir=state,
     )
     with polyak.attach(
         model, AVERAGES, name="digits", optimizer=optimizer, endpoint=sidecar, log_every=10

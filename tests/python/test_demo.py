@@ -17,11 +17,13 @@ def test_demo_scores_every_average_and_exports_one(tmp_path, temp):
     assert "tcp://127.0.0.1:" in demo.stdout
     assert "training: 100%" in demo.stderr
 
-    rows = re.findall(r"^(\w+) +(\d+) +1600 +([\d.]+)% +[\d.]+%$", demo.stdout, re.MULTILINE)
+    rows = re.findall(r"^(\w+) +(\d+) +1600 +([\d.]+)% +[\d.]+% +[\d.]+$", demo.stdout, re.MULTILINE)
     accuracy = {name: float(score) for name, _, score in rows}
     assert list(accuracy) == ["live", "ema", "swa", "poly", "power"]
     assert all(int(versions) > 1 for _, versions, _ in rows), "the evaluator saw only the end"
     assert min(accuracy.values()) > 85
     assert f"scores {accuracy['ema']:.1f}%" in demo.stdout
+    assert "run: train.loss " in demo.stdout
+    assert (output.parent / "digits-state/runs/digits/dllogger.json").exists()
     assert load_file(output)["1.num_batches_tracked"] == 1600
     assert not list(temp.glob("polyak-*"))
