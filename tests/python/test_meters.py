@@ -1,6 +1,8 @@
 import gc
+import itertools
 import math
 import random
+import sys
 import weakref
 from pathlib import Path
 
@@ -426,7 +428,8 @@ def test_ten_million_records_leave_the_daemons_memory_flat(run):
             run.log({"latency": rng.lognormal(0, 2, 50_000), "loss": rng.random(50_000)})
         sizes.append(resident_kib())
     assert sum(meter["count"] for meter in run.meters().values()) == 10_000_000
-    assert max(sizes[2:]) - sizes[1] < 1024, sizes
+    # A sample may catch a batch's buffers, which come and go; growth would show in the floor.
+    assert min(sizes[-5:]) - min(sizes[1:6]) < 1024, sizes
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
@@ -443,3 +446,30 @@ def test_accuracy_gives_nothing_for_nan_or_for_ties():
     assert polyak.accuracy(np.zeros((4, 4)), np.arange(4), 1) == 25
     with pytest.raises(polyak.InvalidError, match=r"\(2, 3\) and \(3,\)"):
         polyak.accuracy(np.zeros((2, 3)), np.zeros(3))
+
+
+def test_a_handler_may_close_the_run_at_any_line_of_log(start, daemon):
+    """A trace function runs where a signal handler could: between any two lines, on the trainer's thread."""
+
+    def log_closing_at(line):
+        run, lines = start(endpoint=daemon.ipc), itertools.count()
+
+        def trace(frame, event, _):
+            if frame.f_globals["__name__"].endswith("_meters") and next(lines) == line:
+                run.close()
+            return trace
+
+        sys.settrace(trace)
+        try:
+            run.log({"m": 1})
+        except polyak.InvalidError as error:
+            assert "closed" in str(error)
+            return next(lines) > line
+        finally:
+            sys.settrace(None)
+        run.close()
+        with polyak.connect(daemon.ipc) as reader:
+            assert reader.meters(run.name)["m"]["count"] == 1
+        return next(lines) > line
+
+    assert sum(1 for _ in itertools.takewhile(log_closing_at, itertools.count())) > 20
