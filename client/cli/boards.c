@@ -52,10 +52,14 @@ json_t *boards_meter_table(json_t *board, size_t spark_width)
                                        "UNIT",  ">COUNT",     ">NONFINITE", NULL};
     static const char *const live[] = {"METER", ">ITERATION", ">EPOCH", ">RUN", "RECENT", NULL};
     json_t *meters = json_object_get(board, "meters");
-    json_t *table = json_object_size(meters) ? table_new(spark_width ? live : full) : NULL;
+    json_t *table = NULL;
     const char *name;
     json_t *meter;
     json_object_foreach (meters, name, meter) {
+        /* A screen has few rows, and a ready set has meters that a job never logs. */
+        if (spark_width && json_is_null(json_object_get(meter, "last")) && !member_count(meter, "nonfinite"))
+            continue;
+        table = table ? table : table_new(spark_width ? live : full);
         table_add(table, "%s%s", name, spark_width && member_count(meter, "nonfinite") ? " (NaN!)" : "");
         for (const char *const *level = (const char *[]){"iteration", "epoch", "run", NULL}; *level; level++)
             boards_add_number(table, meter, *level, member_text(meter, "format"));

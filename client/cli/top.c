@@ -84,8 +84,8 @@ static void show_run(struct polyak_client *client, json_t *run, struct screen_si
     place(average_table(run), room);
     if (!board)
         place_line(polyak_error_message(), room);
-    place(boards_meter_table(board, spark_width), room);
     place(boards_score_table(board, spark_width), room);
+    place(boards_meter_table(board, spark_width), room);
     json_decref(board);
 }
 

@@ -316,4 +316,5 @@ def test_top_fits_the_terminal_and_leaves_it_as_it_was(hostile_run, rows):
     ]
     assert max(widths) <= 80 and len(widths) <= rows
     assert not has_controls(frame)
+    assert "train.grad_scale" not in frame
     assert "more)" in frame if rows == 12 else re.search("train.loss .* █[▁-█]+▁$", frame, re.MULTILINE)
