@@ -46,6 +46,10 @@
 /* Chunks that a client keeps in flight. */
 #define CHUNK_WINDOW 8
 
+/* A manifest names each tensor once for every average, so this is above MAX_AVERAGES full tensor tables. */
+#define MAX_MANIFEST_BYTES ((size_t)2 << 30)
+#define MAX_KEY_FILE_BYTES 4096
+
 /* A remote client pings this often, and counts as gone after a lease of silence. */
 #define PING_MS 1000
 #define LEASE_MS 10000

@@ -3,6 +3,7 @@
 #include "proto/digest.h"
 #include "proto/jsonx.h"
 
+#include <endian.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -166,6 +167,9 @@ enum status saved_write_manifest(const char *folder, json_t *body, struct error 
     char *text;
     TRY(saved_seal(body, &text, err));
     enum status status = path_join(&path, folder, MANIFEST_NAME, err);
+    if (status == STATUS_OK && strlen(text) > MAX_MANIFEST_BYTES)
+        status = error_set(err, STATUS_LIMIT, "'%s' would take %s, and could not be read; the limit is %s",
+                           path.chars, size_text(strlen(text)).chars, size_text(MAX_MANIFEST_BYTES).chars);
     if (status == STATUS_OK)
         status = file_write_text(path.chars, text, err);
     free(text);
@@ -185,13 +189,28 @@ static enum status digest_tensors(const struct tensor_file *file, const char *pa
     return *digests ? STATUS_OK : error_no_memory(err);
 }
 
+/* A changed dtype or shape leaves the tensors' checksums alone. */
+static enum status digest_header(const struct tensor_file *file, const char *path, struct short_text *text,
+                                 struct error *err)
+{
+    uint64_t length;
+    uint64_t digest;
+    if (!file_read_at(file->fd, &length, sizeof length, 0) ||
+        !digest_file(file->fd, sizeof length, le64toh(length), &digest))
+        return error_errno(err, "read", path);
+    *text = digest_text(digest);
+    return STATUS_OK;
+}
+
 /* Leaves `file` open and `digests` made, or neither. */
-static enum status open_and_digest(const char *path, struct tensor_file *file, json_t **digests,
-                                   struct error *err)
+static enum status open_and_digest(const char *path, struct tensor_file *file, struct short_text *header,
+                                   json_t **digests, struct error *err)
 {
     TRY(tensor_file_init(file, path, err));
     *digests = json_object();
-    enum status status = digest_tensors(file, path, digests, err);
+    enum status status = digest_header(file, path, header, err);
+    if (status == STATUS_OK)
+        status = digest_tensors(file, path, digests, err);
     if (status != STATUS_OK) {
         json_decref(*digests);
         tensor_file_fini(file);
@@ -203,11 +222,12 @@ enum status saved_describe_file(const char *folder, const char *name, json_t **e
 {
     struct path path;
     struct tensor_file file;
+    struct short_text header;
     json_t *digests;
     TRY(path_join(&path, folder, name, err));
-    TRY(open_and_digest(path.chars, &file, &digests, err));
+    TRY(open_and_digest(path.chars, &file, &header, &digests, err));
     tensor_file_fini(&file);
-    *entry = json_pack("{s:s, s:o}", "file", name, "xxh3", digests);
+    *entry = json_pack("{s:s, s:s, s:o}", "file", name, "header_xxh3", header.chars, "xxh3", digests);
     return *entry ? STATUS_OK : error_no_memory(err);
 }
 
@@ -222,21 +242,29 @@ static const char *first_difference(json_t *these, json_t *those)
 enum status saved_open_file(const char *folder, json_t *entry, struct tensor_file *file, struct error *err)
 {
     const char *name;
+    const char *expected_header;
+    struct short_text header;
     json_t *expected;
     json_t *digests;
     struct path path;
-    if (json_unpack(entry, "{s:s, s:o}", "file", &name, "xxh3", &expected) != 0 || strchr(name, '/'))
+    if (json_unpack(entry, "{s:s, s:s, s:o}", "file", &name, "header_xxh3", &expected_header, "xxh3",
+                    &expected) != 0 ||
+        strchr(name, '/'))
         return error_set(err, STATUS_INVALID, "the manifest in '%s' lacks a file, or names one outside",
                          folder);
     TRY(path_join(&path, folder, name, err));
-    TRY(open_and_digest(path.chars, file, &digests, err));
+    TRY(open_and_digest(path.chars, file, &header, &digests, err));
     const char *damaged = first_difference(expected, digests);
     damaged = damaged ? damaged : first_difference(digests, expected);
-    if (damaged) {
-        error_format(err, STATUS_INVALID, "tensor '%.255s' in '%s' is damaged; use an earlier save", damaged,
-                     path.chars);
+    enum status status = STATUS_OK;
+    if (damaged)
+        status = error_set(err, STATUS_INVALID, "tensor '%.255s' in '%s' is damaged; use an earlier save",
+                           damaged, path.chars);
+    else if (strcmp(header.chars, expected_header) != 0)
+        status =
+            error_set(err, STATUS_INVALID, "the header of '%s' is damaged; use an earlier save", path.chars);
+    if (status != STATUS_OK)
         tensor_file_fini(file);
-    }
     json_decref(digests);
-    return damaged ? STATUS_INVALID : STATUS_OK;
+    return status;
 }

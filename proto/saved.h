@@ -7,7 +7,6 @@
 
 #define SAVED_VERSION 1
 #define MANIFEST_NAME "manifest.json"
-#define MAX_MANIFEST_BYTES ((size_t)256 << 20)
 
 /* NULL without memory. */
 json_t *saved_from_ledger(const struct ledger *ledger, const struct averages *averages);
@@ -25,7 +24,8 @@ enum status saved_read_manifest(const char *folder, json_t **body, struct error 
 /* Seals `body`, which it takes over, and replaces the manifest of `folder` with it. */
 enum status saved_write_manifest(const char *folder, json_t *body, struct error *err);
 
-/* An entry for a manifest: the name of a file in `folder`, and the checksum of each of its tensors. */
+/* An entry for a manifest: the name of a file in `folder`, and the checksums of its header and of each
+ * tensor. */
 enum status saved_describe_file(const char *folder, const char *name, json_t **entry, struct error *err);
 /* Opens the file of such an entry, and checks every tensor. On failure there is nothing to undo. */
 enum status saved_open_file(const char *folder, json_t *entry, struct tensor_file *file, struct error *err);

@@ -32,6 +32,8 @@ static int run(const struct invocation *call)
             code = EXIT_FAILURE;
         }
     }
+    if (!any_good && code == EXIT_SUCCESS)
+        fprintf(stderr, "polyak: '%s' holds no checkpoint that was finished\n", call->operands[0]);
     json_decref(results);
     return any_good ? code : EXIT_FAILURE;
 }

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 
 #define RETRY_MS 30000
+/* Between amendments for a run without a trainer, which an evaluator may still be scoring. */
+#define AMEND_MS 1000
 
 enum status keeping_init(struct run *run, struct error *err)
 {
@@ -33,8 +35,13 @@ bool keeping_is_current(const struct run *run)
 
 static bool can_be_saved(const struct run *run)
 {
-    return run->keeping.enabled && !run_is_shelved(run) && run->state.book.timeline > 0 &&
-           !run->state.book.loading;
+    return run->keeping.enabled && run->state.book.timeline > 0 && !run->state.book.loading;
+}
+
+/* A remote trainer that has died is still the writer, with a lease that has run out. */
+static bool trainer_has_left(const struct run *run)
+{
+    return !run_has_live_writer(run) || run->state.book.closed;
 }
 
 static bool has_changed(const struct run *run)
@@ -47,7 +54,8 @@ bool keeping_is_settled(const struct run *run)
 {
     if (run->keeping.active)
         return false;
-    return !can_be_saved(run) || run->keeping.failed_at_the_end ||
+    bool given_up = run->keeping.failed_at_the_end && run->keeping.revision == run->state.revision;
+    return !can_be_saved(run) || given_up ||
            (run->server->stopping ? !has_changed(run) : keeping_is_current(run));
 }
 
@@ -58,10 +66,13 @@ static bool is_due(const struct run *run)
     uint64_t waited_ms = uv_now(run->server->loop) - keeping->finished_ms;
     if (!can_be_saved(run) || !has_changed(run))
         return false;
-    if ((!run->writer || run->state.book.closed) && run->slots.queued == 0 && !keeping_is_settled(run))
+    bool at_rest = trainer_has_left(run) && run->slots.queued == 0;
+    if (at_rest && !keeping_is_settled(run))
         return true;
     if (keeping->failure.status != STATUS_OK)
         return waited_ms >= (every_ms < RETRY_MS ? every_ms : RETRY_MS);
+    if (at_rest && waited_ms >= AMEND_MS)
+        return true;
     /* After a load the last checkpoint is of a future that was abandoned, and no use to fall back on. */
     return waited_ms >= every_ms || keeping->saved_timeline != run->state.book.timeline;
 }
@@ -101,6 +112,10 @@ static void disk_work(void *context, size_t lane)
     struct run *run = context;
     struct keeping *keeping = &run->keeping;
     struct error *err = &keeping->result;
+    if (keeping->amending) {
+        err->status = checkpoint_amend(keeping->folder.chars, keeping->checkpoint.number, keeping->body, err);
+        return;
+    }
     if (err->status == STATUS_OK && !keeping->checkpoint.number)
         err->status = checkpoint_begin(&keeping->checkpoint, keeping->folder.chars, err);
     if (err->status == STATUS_OK)
@@ -112,14 +127,13 @@ static void disk_work(void *context, size_t lane)
 static void end_checkpoint(struct run *run)
 {
     struct keeping *keeping = &run->keeping;
-    keeping->active = keeping->finishing = false;
+    keeping->active = keeping->finishing = keeping->amending = false;
     keeping_fini(keeping);
     if (keeping->result.status == STATUS_STALE)
         return;
     keeping->failure = keeping->result;
     keeping->finished_ms = uv_now(run->server->loop);
-    keeping->failed_at_the_end =
-        keeping->result.status != STATUS_OK && (!run->writer || run->state.book.closed);
+    keeping->failed_at_the_end = keeping->result.status != STATUS_OK && trainer_has_left(run);
     if (keeping->result.status != STATUS_OK) {
         log_error("the checkpoint of run '%s' failed, and the earlier ones stay: %s", run->name,
                   keeping->result.message);
@@ -142,7 +156,7 @@ static void disk_done(void *context)
         keeping->version->saving = false;
     keeping->version = NULL;
     keeping->part++;
-    if (keeping->finishing || keeping->result.status != STATUS_OK)
+    if (keeping->finishing || keeping->amending || keeping->result.status != STATUS_OK)
         end_checkpoint(run);
     if (run->removed)
         run_remove(run);
@@ -171,14 +185,34 @@ static void begin_checkpoint(struct run *run)
     keeping->result.status = STATUS_OK;
 }
 
+static void prepare_meters(struct run *run)
+{
+    run->keeping.meters = run->metering.revision;
+    run->keeping.body = json_pack("{s:o}", "meters", board_to_json(run->metering.board));
+}
+
+/* After a failure the last checkpoint may be gone, so a run that has its averages writes them again. */
+static bool only_needs_amending(const struct run *run)
+{
+    return keeping_is_current(run) && (run_is_shelved(run) || run->keeping.failure.status == STATUS_OK);
+}
+
+static void amend(struct run *run)
+{
+    begin_checkpoint(run);
+    run->keeping.amending = true;
+    run->keeping.checkpoint.number = run->keeping.last_good;
+    prepare_meters(run);
+    submit(run);
+}
+
 /* The schedule and the meters are the newest, so they are behind none of the averages. */
 static void prepare_rest(struct run *run)
 {
     struct keeping *keeping = &run->keeping;
     keeping->finishing = true;
     keeping->book.ledger.schedule = run->state.book.ledger.schedule;
-    keeping->meters = run->metering.revision;
-    keeping->body = json_pack("{s:o}", "meters", board_to_json(run->metering.board));
+    prepare_meters(run);
 }
 
 /* True if the average must be frozen first. */
@@ -204,6 +238,12 @@ bool keeping_advance(struct run *run)
     const struct book *book = &run->state.book;
     if (keeping->busy || (!keeping->active && !is_due(run)))
         return false;
+    if (only_needs_amending(run)) {
+        amend(run);
+        return false;
+    }
+    if (run_is_shelved(run))
+        return false;
     if (!keeping->active)
         begin_checkpoint(run);
     while (keeping->part < run->averages.count && book->ledger.clocks[keeping->part].fill == FILL_EMPTY)
@@ -226,7 +266,7 @@ struct erasure {
 static void erase(void *context, size_t lane)
 {
     (void)lane;
-    checkpoints_remove_before(((struct erasure *)context)->folder.chars, UINT64_MAX);
+    checkpoints_remove_all(((struct erasure *)context)->folder.chars);
 }
 
 void keeping_erase(struct run *run)

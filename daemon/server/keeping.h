@@ -1,7 +1,8 @@
 /* Keeping a run in the state folder.
  *
  * A checkpoint freezes one average at a time, with its own step and clock, and the disk thread writes it from
- * the version buffer, so folding never waits for the disk. A run that is safely there can be shelved: it
+ * the version buffer, so folding never waits for the disk. When only meters or scores have changed, the last
+ * checkpoint is amended instead. A run that is safely there can be shelved: it
  * gives up its memory, keeps its book and its meters, and is read back when somebody needs its values. */
 #pragma once
 
@@ -24,7 +25,7 @@ struct keeping {
     bool failed_at_the_end; /* and that was the one for a close or a stop */
 
     /* The checkpoint under way. The disk thread has these while `busy`. */
-    bool active, abandoned, busy, finishing;
+    bool active, abandoned, busy, finishing, amending;
     struct job job;
     struct checkpoint checkpoint;
     struct book book;

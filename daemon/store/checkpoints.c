@@ -6,6 +6,7 @@
 #include "proto/source.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -56,27 +57,81 @@ void checkpoint_discard(const struct checkpoint *checkpoint)
     rmdir(checkpoint->folder.chars);
 }
 
-void checkpoints_remove_before(const char *run_folder, uint64_t number)
+/* Moves to the next older checkpoint. False if there is none. */
+static bool step_back(struct checkpoint *at, const char *run_folder)
 {
-    struct checkpoint old = {number};
     struct error ignored;
-    while (old.number > 0 &&
-           state_dir_newest_checkpoint(run_folder, old.number - 1, &old.number, &ignored) == STATUS_OK)
-        if (old.number &&
-            state_dir_checkpoint_folder(&old.folder, run_folder, old.number, &ignored) == STATUS_OK)
+    return state_dir_newest_checkpoint(run_folder, at->number - 1, &at->number, &ignored) == STATUS_OK &&
+           at->number > 0 &&
+           state_dir_checkpoint_folder(&at->folder, run_folder, at->number, &ignored) == STATUS_OK;
+}
+
+void checkpoints_remove_all(const char *run_folder)
+{
+    for (struct checkpoint old = {UINT64_MAX}; step_back(&old, run_folder);)
+        checkpoint_discard(&old);
+    folder_sync(run_folder);
+}
+
+static bool is_unfinished(const struct checkpoint *checkpoint)
+{
+    struct path path;
+    struct error ignored;
+    return path_join(&path, checkpoint->folder.chars, MANIFEST_NAME, &ignored) == STATUS_OK &&
+           access(path.chars, F_OK) != 0 && errno == ENOENT;
+}
+
+/* The number of the good checkpoint that this one followed; 0 if there is none, or no telling. */
+static uint64_t previous_of(const struct checkpoint *checkpoint)
+{
+    json_t *body;
+    struct error ignored;
+    if (saved_read_manifest(checkpoint->folder.chars, &body, &ignored) != STATUS_OK)
+        return 0;
+    json_int_t previous = json_integer_value(json_object_get(body, "previous"));
+    json_decref(body);
+    return (uint64_t)previous;
+}
+
+/* Follows the line of good checkpoints, so that one that was passed over stays for the operator. */
+static void remove_superseded(const char *run_folder, uint64_t newest, uint64_t last_good)
+{
+    uint64_t next = last_good;
+    for (struct checkpoint old = {newest}; step_back(&old, run_folder);) {
+        bool in_line = old.number == next;
+        if (in_line)
+            next = previous_of(&old);
+        if (old.number != last_good && (in_line || is_unfinished(&old)))
             checkpoint_discard(&old);
+    }
 }
 
 enum status checkpoint_finish(const struct checkpoint *checkpoint, const char *run_folder, json_t *body,
                               uint64_t last_good, struct error *err)
 {
     struct path runs;
+    jsonx_put_count(&body, "previous", last_good < checkpoint->number ? last_good : 0);
+    if (!body)
+        return error_no_memory(err);
     TRY(saved_write_manifest(checkpoint->folder.chars, body, err));
     TRY(path_join(&runs, run_folder, "..", err));
     if (!folder_sync(run_folder) || !folder_sync(runs.chars))
         return error_errno(err, "sync", run_folder);
-    checkpoints_remove_before(run_folder, last_good);
+    remove_superseded(run_folder, checkpoint->number, last_good);
     return STATUS_OK;
+}
+
+enum status checkpoint_amend(const char *run_folder, uint64_t number, json_t *changes, struct error *err)
+{
+    struct path folder;
+    json_t *body;
+    TRY(state_dir_checkpoint_folder(&folder, run_folder, number, err));
+    TRY(saved_read_manifest(folder.chars, &body, err));
+    if (json_object_update(body, changes) != 0) {
+        json_decref(body);
+        return error_no_memory(err);
+    }
+    return saved_write_manifest(folder.chars, body, err);
 }
 
 static json_t *dims_to_json(size_t ndim, const int64_t *dims)

@@ -17,12 +17,14 @@ enum status checkpoint_begin(struct checkpoint *checkpoint, const char *run_fold
 /* Writes one average, or PART_ONCE, from `block`, and gives its entry for the manifest. */
 enum status checkpoint_write_part(const struct checkpoint *checkpoint, const struct state *state, size_t part,
                                   const void *block, json_t **entry, struct error *err);
-/* Writes the manifest, which it takes over. Then removes the checkpoints before `last_good`, so that two good
- * ones stay, with any damaged one between them. */
+/* Writes the manifest, which it takes over. Then removes the good checkpoints before `last_good`, so that two
+ * stay, and any unfinished one. One that was passed over as damaged stays. */
 enum status checkpoint_finish(const struct checkpoint *checkpoint, const char *run_folder, json_t *body,
                               uint64_t last_good, struct error *err);
+/* Replaces members of a finished checkpoint's manifest with those of `changes`, atomically. */
+enum status checkpoint_amend(const char *run_folder, uint64_t number, json_t *changes, struct error *err);
 void checkpoint_discard(const struct checkpoint *checkpoint);
-void checkpoints_remove_before(const char *run_folder, uint64_t number);
+void checkpoints_remove_all(const char *run_folder);
 
 /* A manifest's body, without its files and meters. NULL without memory. */
 json_t *checkpoint_describe(const char *name, const char *owner, const struct state *state,
