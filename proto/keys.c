@@ -1,31 +1,29 @@
 #include "proto/keys.h"
 
+#include "proto/bounds.h"
 #include "proto/file.h"
-#include "proto/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <zmq.h>
 
 #define KEY_CHARS 40
-#define MAX_KEY_FILE_BYTES 4096
 #define SECRET_MARK "# Polyak secret key"
+#define PUBLIC_MARK "# Polyak public key"
 
 static bool parse(struct key *key, char *text)
 {
     static const char blanks[] = " \t";
     size_t found = 0;
-    text += strncmp(text, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     for (char *line; (line = strsep(&text, "\r\n"));) {
         line += strspn(line, blanks);
         size_t length = strcspn(line, blanks);
-        /* A key may begin with '#', but has no blank in it. */
         bool alone = !line[length + strspn(line + length, blanks)];
-        if (!*line || (*line == '#' && (length != KEY_CHARS || !alone)))
+        /* '#' is Z85's highest digit, which would overflow at the start of a key. */
+        if (!*line || *line == '#')
             continue;
         if (length != KEY_CHARS || !alone)
             return false;
@@ -33,22 +31,46 @@ static bool parse(struct key *key, char *text)
         found++;
     }
     uint8_t bytes[32];
-    return found == 1 && text_is_name(key->z85, KEY_CHARS) &&
+    return found == 1 &&
            strspn(key->z85, "0123456789abcdefghijklmnopqrstuvwxyz"
                             "ABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#") == KEY_CHARS &&
            zmq_z85_decode(bytes, key->z85);
 }
 
+/* Keys travel through editors, shells and chats. Dropping zero bytes reads UTF-16, and blanking all that is
+ * not ASCII removes byte order marks and odd spaces. */
+static void reduce_to_ascii(char *text, size_t bytes)
+{
+    char *out = text;
+    for (size_t i = 0; i < bytes; i++)
+        if (text[i])
+            *out++ = (char)((unsigned char)text[i] < 0x80 ? text[i] : ' ');
+    *out = '\0';
+}
+
+/* A file that is too long to hold just a key reads as empty. */
+static enum status read_text(char text[MAX_KEY_FILE_BYTES + 1], const char *path, struct error *err)
+{
+    int fd;
+    uint64_t bytes;
+    TRY(file_open(path, &fd, &bytes, err));
+    bytes = bytes <= MAX_KEY_FILE_BYTES ? bytes : 0;
+    enum status status = file_read_at(fd, text, bytes, 0) ? STATUS_OK : error_errno(err, "read", path);
+    close(fd);
+    reduce_to_ascii(text, status == STATUS_OK ? bytes : 0);
+    return status;
+}
+
 static enum status read_key(struct key *key, const char *path, bool secret, struct error *err)
 {
-    char *text;
-    TRY(file_read_text(path, MAX_KEY_FILE_BYTES, &text, err));
-    bool misplaced = !secret && strstr(text, SECRET_MARK);
-    bool parsed = parse(key, text);
-    free(text);
+    char text[MAX_KEY_FILE_BYTES + 1];
+    TRY(read_text(text, path, err));
+    bool misplaced = strstr(text, secret ? PUBLIC_MARK : SECRET_MARK);
+    if (misplaced && secret)
+        return error_set(err, STATUS_INVALID, "'%s' holds a public key; give the secret one", path);
     if (misplaced)
         return error_set(err, STATUS_INVALID, "'%s' holds a secret key; put the public one there", path);
-    if (!parsed)
+    if (!parse(key, text))
         return error_set(
             err, STATUS_INVALID,
             "'%s' must be plain text with one key of 40 characters; make one with 'polyak keygen'", path);
@@ -102,7 +124,7 @@ enum status key_generate(const char *name, struct error *err)
     if (zmq_curve_keypair(public_key.z85, secret.z85) != 0)
         return error_set(err, STATUS_INVALID, "this libzmq was built without CURVE");
     TRY(write_new(secret_path.chars, 0600, SECRET_MARK ": keep it to yourself", &secret, err));
-    enum status status = write_new(public_path.chars, 0644, "# Polyak public key", &public_key, err);
+    enum status status = write_new(public_path.chars, 0644, PUBLIC_MARK, &public_key, err);
     if (status != STATUS_OK)
         unlink(secret_path.chars);
     return status;

@@ -1,4 +1,4 @@
-/* CURVE key files. Each holds one key as 40 characters of Z85; blank lines and lines that begin with "# " are
+/* CURVE key files. Each holds one key as 40 characters of Z85; blank lines and lines that begin with '#' are
  * ignored. Blocking; any thread. */
 #pragma once
 

@@ -4,8 +4,11 @@
 #include "proto/file.h"
 #include "proto/keys.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MONITOR_ENDPOINT "inproc://handshakes"
 /* A connection that just ends may be a tunnel whose far side is not up yet, so one is no verdict. */
@@ -31,10 +34,20 @@ static enum status set_keys(void *socket, const char *path, struct error *err)
     return STATUS_OK;
 }
 
+/* ZeroMQ would try again in silence, until the timeout. */
+static enum status check_permitted(const char *path, struct error *err)
+{
+    if (faccessat(AT_FDCWD, path, W_OK, AT_EACCESS) == 0 || errno != EACCES)
+        return STATUS_OK;
+    return error_set(
+        err, STATUS_DENIED,
+        "this user may not use the socket '%s'; join its group, or ask for another --socket-mode", path);
+}
+
 enum status link_secure(struct link *link, const char *key, struct error *err)
 {
     if (endpoint_path(link->endpoint))
-        return STATUS_OK;
+        return check_permitted(endpoint_path(link->endpoint), err);
     link->has_key = key && *key;
     if (link->has_key)
         TRY(set_keys(link->socket, key, err));
