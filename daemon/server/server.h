@@ -35,6 +35,7 @@ struct server {
     size_t session_count;
     struct run *runs[MAX_RUNS];
     size_t run_count;
+    size_t departure_count; /* runs that were made to leave, and whose memory is not yet back */
 };
 
 /* Listens on every endpoint. Whatever the result, end with server_stop(), run the loop until it returns,

@@ -172,8 +172,48 @@ static struct run *oldest_to_leave(const struct server *server, const struct run
     return oldest;
 }
 
+/* A run's memory on its way back to the host, which takes a worker a while. */
+struct departure {
+    struct job job;
+    struct server *server;
+    struct segment segments[VERSION_COUNT + 1];
+};
+
+static void depart_work(void *context, size_t lane)
+{
+    struct segment *segment = &((struct departure *)context)->segments[lane];
+    if (segment->id)
+        segment_destroy(segment);
+}
+
+static void depart_done(void *context)
+{
+    ((struct departure *)context)->server->departure_count--;
+    free(context);
+}
+
+static void begin_departure(struct run *run)
+{
+    struct departure *departure = calloc(1, sizeof *departure);
+    if (!departure)
+        return; /* the run then frees its own, uncounted */
+    for (size_t i = 0; i < COUNT_OF(departure->segments); i++) {
+        struct segment *segment = i < VERSION_COUNT ? &run->versions[i].segment : &run->state_segment;
+        departure->segments[i] = *segment;
+        *segment = (struct segment){0};
+    }
+    departure->server = run->server;
+    departure->job = (struct job){.work = depart_work,
+                                  .done = depart_done,
+                                  .context = departure,
+                                  .lane_count = COUNT_OF(departure->segments)};
+    run->server->departure_count++;
+    pool_submit(&run->server->pool, &departure->job);
+}
+
 static void leave(struct run *run)
 {
+    begin_departure(run);
     if (run->keeping.enabled) {
         log_info("run '%s' leaves memory to make room, and stays in the state folder", run->name);
         run_drop_memory(run);
@@ -183,10 +223,18 @@ static void leave(struct run *run)
     }
 }
 
+static enum status still_leaving(struct error *err)
+{
+    return error_set(err, STATUS_AGAIN, "closed runs are still leaving the daemon's memory");
+}
+
 enum status shelf_make_room(struct server *server, uint64_t bytes, const struct run *spared,
                             struct error *err)
 {
     uint64_t free_bytes = budget_free_bytes(&server->budget);
+    /* The host does not count that memory as free yet, so more runs would leave than need to. */
+    if (bytes > free_bytes && server->departure_count > 0)
+        return still_leaving(err);
     uint64_t possible_bytes = free_bytes;
     for (size_t i = 0; i < server->run_count; i++)
         possible_bytes += may_leave(server->runs[i], spared) ? server->runs[i]->charge.bytes : 0;
@@ -194,9 +242,7 @@ enum status shelf_make_room(struct server *server, uint64_t bytes, const struct 
         return STATUS_OK;
     for (struct run *run; bytes > free_bytes && (run = oldest_to_leave(server, spared)); leave(run))
         free_bytes += run->charge.bytes;
-    if (bytes > budget_free_bytes(&server->budget))
-        return error_set(err, STATUS_AGAIN, "closed runs are still leaving the daemon's memory");
-    return STATUS_OK;
+    return bytes > budget_free_bytes(&server->budget) ? still_leaving(err) : STATUS_OK;
 }
 
 void shelf_make_place(struct server *server)

@@ -13,28 +13,29 @@ import torch
 
 import polyak
 import wire
-from daemons import cli, python, wait_until
+from daemons import cli, polyakd_path, python, wait_until
 from training import assert_same, network, train
 
 RULES = {"swa": polyak.SWA(), "latest": polyak.Latest()}
 MEGABYTE = 2**18  # in float32 values
 ROOM_FOR_TWO = "13M"  # a run of one megabyte takes 4.6 MiB when closed, and 2 more for its slots
 
-# While the file $GATE exists, fsync does not return, and says so in $GATE.reached.
-STUCK_DISK = """
+# While the file $GATE exists, CALL does not return on a worker, which says so in $GATE.reached.
+GATED = """
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
-#include <unistd.h>
-int fsync(int fd)
+long syscall(long number, ...);
+int access(const char *path, int mode), usleep(unsigned us), close(int fd);
+long CALL(long first, long second)
 {
     char reached[4096];
     snprintf(reached, sizeof reached, "%s.reached", getenv("GATE"));
-    for (; !access(getenv("GATE"), F_OK); usleep(1000))
+    for (; syscall(SYS_gettid) != syscall(SYS_getpid) && !access(getenv("GATE"), F_OK); usleep(1000))
         close(creat(reached, 0600));
-    return syscall(SYS_fsync, fd);
+    return syscall(SYS_CALL, first, second);
 }
 """
 
@@ -372,22 +373,34 @@ def test_verify_takes_each_kind_of_folder(stopped, state, temp):
 
 
 @pytest.fixture
-def small_disk(temp, state):
-    """An environment whose polyakd has a tmpfs of 8 MiB, seen by it alone, as its state folder."""
+def mount(temp, monkeypatch):
+    """Gives the next polyakd a mount that it alone sees."""
+
+    def mount(arguments):
+        trial = subprocess.run(
+            ["unshare", "-rm", "mount", *arguments.split()], capture_output=True, text=True
+        )
+        if trial.returncode:
+            pytest.skip(f"cannot mount in a namespace: {trial.stderr.strip()}")
+        wrapper = temp / "polyakd"
+        inner = f'mount {arguments} && exec "$@"'
+        wrapper.write_text(f"#!/bin/sh\nexec unshare -rm sh -c '{inner}' sh {polyakd_path()} \"$@\"\n")
+        wrapper.chmod(0o755)
+        monkeypatch.setenv("POLYAK_DAEMON", str(wrapper))
+
+    return mount
+
+
+def gated(call, gate):
+    """The environment for a polyakd whose workers stop in `call` while the file `gate` exists."""
+    shim, source = gate.with_suffix(".so"), GATED.replace("CALL", call)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=source.encode(), check=True)
+    return {"LD_PRELOAD": str(shim), "GATE": str(gate)}
+
+
+def test_a_full_disk_is_reported_deletes_nothing_and_is_tried_again(mount, keeper, state, temp):
     state.mkdir()
-    mount = f"mount -t tmpfs -o size=8m none {state}"
-    trial = subprocess.run(["unshare", "-rm", "sh", "-c", mount], capture_output=True, text=True)
-    if trial.returncode:
-        pytest.skip(f"cannot mount a tmpfs in a namespace: {trial.stderr.strip()}")
-    program, wrapper = os.environ.get("POLYAK_DAEMON") or shutil.which("polyakd"), temp / "polyakd"
-    wrapper.write_text(f'#!/bin/sh\nexec unshare -rm sh -c \'{mount} && exec "$@"\' sh {program} "$@"\n')
-    wrapper.chmod(0o755)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("POLYAK_DAEMON", str(wrapper))
-        yield
-
-
-def test_a_full_disk_is_reported_deletes_nothing_and_is_tried_again(small_disk, keeper, state, temp):
+    mount(f"-t tmpfs -o size=8m none {state}")
     daemon = keeper("--checkpoint-every", 0.1)
     inside = temp / "inside"
     inside.symlink_to(f"/proc/{daemon.pid}/root{state}")
@@ -434,9 +447,8 @@ def test_a_file_size_limit_does_not_end_the_daemon(keeper):
 @pytest.fixture
 def stuck(keeper, temp):
     """A daemon in the middle of a checkpoint of step 2, its run, and the file that holds the disk up."""
-    shim, gate = temp / "stuck.so", temp / "gate"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=STUCK_DISK.encode(), check=True)
-    daemon = keeper("--checkpoint-every", 0.1, env={"LD_PRELOAD": str(shim), "GATE": str(gate)})
+    gate = temp / "gate"
+    daemon = keeper("--checkpoint-every", 0.1, env=gated("fsync", gate))
     with wire.Client(daemon.ipc) as client:
         rules = {"swa": "SWA()", "latest": "Latest()"}
         client.attach("job", rules, {"name": "w", "dtype": "float32", "shape": [4]})
@@ -525,3 +537,23 @@ def test_without_a_state_folder_closed_runs_are_dropped_oldest_first(start_daemo
     finish(daemon, 1, name="next", size=MEGABYTE)
     assert set(runs(daemon)) == {"made first", "next"}
     assert "dropping the closed run 'closed first'" in daemon.log
+
+
+def test_no_more_runs_are_dropped_while_the_host_gets_memory_back(mount, start_daemon, temp):
+    meminfo, gate = temp / "meminfo", temp / "gate"
+    meminfo.write_text("MemAvailable: 100000 kB\n")
+    mount(f"--bind {meminfo} /proc/meminfo")
+    daemon = start_daemon(env=gated("munmap", gate))
+    for name in "ab":
+        finish(daemon, 1, name=name, size=MEGABYTE)
+    meminfo.write_text("MemAvailable: 3000 kB\n")
+    table = wire.table({"name": "w", "dtype": "float32", "shape": [MEGABYTE]})
+    attach = {"run": "c", "averages": [{"name": "swa", "rule": "SWA()"}], "slots": 2}
+    gate.touch()
+    with wire.Client(daemon.ipc) as client:
+        refusals = [client.refusal(table, attach=attach)[0] for _ in range(3)]
+    meminfo.write_text("MemAvailable: 7700 kB\n")
+    gate.unlink()
+    assert refusals == [wire.Status.AGAIN] * 3
+    finish(daemon, 1, name="c", size=MEGABYTE)
+    assert set(runs(daemon)) == {"b", "c"}
