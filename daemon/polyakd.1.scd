@@ -26,7 +26,9 @@ where the same user's clients find it.
 	*--keys* or *--insecure*.
 
 *--state-dir* _DIR_
-	Keep each run's checkpoints and logs here.
+	Keep each run's checkpoints and logs here, and load the runs at start. A
+	checkpoint is written on a timer, when a trainer leaves and on *SIGTERM*; the
+	last two are kept. One daemon at a time may use _DIR_.
 
 *--checkpoint-every* _SECONDS_
 	The time between a changing run's checkpoints. The default is 600.
@@ -41,6 +43,7 @@ where the same user's clients find it.
 
 *--socket-mode* _MODE_
 	Who may use the ipc endpoints of *--listen*, in octal. The default is 600.
+	A run belongs to the user who made it; root and the daemon's user see all.
 
 *--max-memory* _SIZE_
 	For all runs together, such as 512M or 40G. The default is 90% of what is
@@ -64,7 +67,7 @@ where the same user's clients find it.
 	Write checkpoints and exit. A second one ends the daemon at once.
 
 *SIGHUP*
-	Read the allowed keys again.
+	Read readers/ and trainers/ again, and cut off clients whose keys are gone.
 
 # SYSTEMD
 

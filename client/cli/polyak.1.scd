@@ -23,13 +23,17 @@ polyak - inspect polyakd's runs, and fetch their averages
 	Write an average to a safetensors file.
 
 *rm* _RUN_
-	Remove a run that has no writer, with its averages.
+	Remove a run that has no writer, with its averages and checkpoints. Its logs
+	stay.
 
 *keygen* _NAME_
 	Write a key pair for TCP: the secret _NAME_.key and the public _NAME_.pub.
+	Neither may exist.
 
-*verify* _DIR_
-	Check a saved folder, a run's folder or a whole state folder for damage.
+*verify* _DIR_ [*--json*]
+	Check a saved folder, a run's folder or a whole state folder for damage. Each
+	save or checkpoint is ok, damaged or unfinished. It needs no daemon, and fails
+	if any is damaged or none is ok.
 
 # OPTIONS
 

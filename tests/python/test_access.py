@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,10 +11,12 @@ import subprocess
 import numpy as np
 import pytest
 import safetensors.numpy
+from test_systemd import Unit, machine  # noqa: F401
+from test_systemd import pytestmark as needs_units
 
 import polyak
 import wire
-from daemons import cli, polyakd_path, wait_until
+from daemons import ROOT, cli, polyakd_path, wait_until
 from wire import Status
 
 ALICE, BOB = 61001, 61002
@@ -322,3 +325,22 @@ def test_key_files_survive_editors_and_mail(keys, start_daemon, temp, spelling):
     for path in [*temp.rglob("*.key"), *temp.rglob("*.pub")]:
         path.write_bytes(SPELLINGS[spelling](path.read_text()))
     assert run_names(start_daemon("--keys", keys.folder).tcp, key=key) == []
+
+
+@needs_units
+def test_the_recipe_for_keys_under_systemd_works(machine):  # noqa: F811
+    recipe = (ROOT / "docs/systemd.md").read_text().partition("## TCP with keys")[2]
+    keys, drop_ins, start = re.findall(r"```\w+\n(.*?)```", recipe.replace("sudo ", ""), re.DOTALL)[:3]
+    socket, service = re.findall(r"\]\n(.*)", drop_ins)
+    unit = Unit(machine, "system")
+
+    def shell(script, check=True):
+        return machine.run("sh", "-ec", f"cd /tmp\n{script}", check=check)
+
+    shell(keys)
+    unit.configure(service, socket)
+    assert "tcp://127.0.0.1:7451" in shell(start.replace("HOST", "127.0.0.1")).stdout
+    shell("rm /etc/polyak/readers/evaluator.pub; systemctl reload polyakd.service")
+    wait_until(lambda: "reloading" in unit.log)
+    done = shell("polyak status --endpoint tcp://127.0.0.1:7451 --key evaluator.key", check=False)
+    assert "this key is wrong" in done.stderr
