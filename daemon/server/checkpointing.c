@@ -143,7 +143,7 @@ static void end_checkpoint(struct run *run)
     keeping->saved_revision = keeping->revision;
     keeping->saved_meters = keeping->meters;
     keeping->saved_timeline = keeping->book.timeline;
-    keeping->saved_step = ledger_folded_step(&keeping->book.ledger, &run->averages);
+    keeping->saved_step = keeping->step;
     keeping->saved_time = host_wall_seconds();
 }
 
@@ -180,6 +180,7 @@ static void begin_checkpoint(struct run *run)
     keeping->checkpoint.number = 0;
     keeping->book = run->state.book;
     keeping->revision = run->state.revision;
+    keeping->step = ledger_folded_step(&keeping->book.ledger, &run->averages);
     keeping->part = 0;
     keeping->files = json_object();
     keeping->result.status = STATUS_OK;
@@ -232,6 +233,14 @@ static bool prepare_average(struct run *run)
     return false;
 }
 
+/* A snapshot that is waiting would be folded between two averages, and outdate the checkpoint at once. Only
+ * one pass goes first, since there may always be another. */
+static bool yields_to_pass(struct run *run)
+{
+    run->keeping.yielded = run->slots.queued > 0 && !run->keeping.yielded;
+    return run->keeping.yielded;
+}
+
 bool keeping_advance(struct run *run)
 {
     struct keeping *keeping = &run->keeping;
@@ -242,7 +251,7 @@ bool keeping_advance(struct run *run)
         amend(run);
         return false;
     }
-    if (run_is_shelved(run))
+    if (run_is_shelved(run) || (!keeping->active && yields_to_pass(run)))
         return false;
     if (!keeping->active)
         begin_checkpoint(run);

@@ -23,6 +23,7 @@ struct keeping {
     uint64_t finished_ms;   /* when the last attempt ended */
     struct error failure;   /* of the last attempt, if it failed */
     bool failed_at_the_end; /* and that was the one for a close or a stop */
+    bool yielded;           /* one is due, and has let a pass go first */
 
     /* The checkpoint under way. The disk thread has these while `busy`. */
     bool active, abandoned, busy, finishing, amending;
@@ -30,6 +31,7 @@ struct keeping {
     struct checkpoint checkpoint;
     struct book book;
     uint64_t revision, meters;
+    int64_t step; /* when it began: no average lacks a snapshot up to this */
     size_t part;
     struct version *version;
     json_t *files, *body;

@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import subprocess
+import time
 
 import numpy as np
 import pytest
@@ -132,6 +133,16 @@ def test_a_timer_checkpoints_a_changing_run_and_keeps_the_previous_one(keeper, s
         advance(daemon, job, 1, 2, 3)
         assert [body(folder)["step"] for folder in checkpoints(state)] == [2, 3]
         assert saved(daemon)["error"] is None
+
+
+def test_a_checkpoint_that_is_overdue_includes_the_snapshot_that_arrives(keeper, state):
+    daemon = keeper("--checkpoint-every", 0.1)
+    with Job(daemon) as job:
+        advance(daemon, job, 1)
+        wait_until(lambda: time.time() > saved(daemon)["time"] + 0.2, "the timer to run out")
+        advance(daemon, job, 2)
+        steps = [[average["step"] for average in body(folder)["averages"]] for folder in checkpoints(state)]
+        assert steps == [[1, 1], [2, 2]]
 
 
 def test_close_returns_once_the_checkpoint_is_on_disk(keeper):
