@@ -25,6 +25,8 @@ void lifetime_prepare_process(bool is_private)
         signal(job_signals[i], SIG_IGN);
     signal(SIGHUP, SIG_IGN);
     signal(SIGPIPE, SIG_IGN);
+    /* Under ulimit -f, a file or a memfd that grows too large must fail, not end the daemon. */
+    signal(SIGXFSZ, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
