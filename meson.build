@@ -30,6 +30,9 @@ add_project_arguments(
   ),
   language: 'c',
 )
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', '-fno-sanitize-recover=all', language: 'c')
+endif
 
 needed = {}
 missing = []
