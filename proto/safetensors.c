@@ -1,5 +1,7 @@
 #include "proto/safetensors.h"
 
+#include "proto/jsonx.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -58,15 +60,17 @@ enum status safetensors_plan(struct stored_tensor *tensors, size_t count, json_t
         return STATUS_LIMIT;
     }
     json_t *root = json_pack("{s:o}", "__metadata__", metadata);
-    size_t length = root && describe_all(root, tensors, count) ? json_dumpb(root, NULL, 0, JSON_COMPACT) : 0;
+    char *text = root && describe_all(root, tensors, count) ? jsonx_dump(root, JSON_COMPACT) : NULL;
+    size_t length = text ? strlen(text) : 0;
     uint64_t padded = (length + 7) / 8 * 8;
     *header_bytes = LENGTH_BYTES + padded;
     *header = length > 0 && padded <= MAX_HEADER_BYTES ? malloc(*header_bytes) : NULL;
     if (*header) {
         memcpy(*header, &padded, LENGTH_BYTES);
         memset(*header + LENGTH_BYTES, ' ', padded);
-        json_dumpb(root, *header + LENGTH_BYTES, length, JSON_COMPACT);
+        memcpy(*header + LENGTH_BYTES, text, length);
     }
+    free(text);
     json_decref(root);
     if (padded > MAX_HEADER_BYTES)
         return error_set(err, STATUS_LIMIT,
@@ -84,8 +88,8 @@ static bool read_entry(struct stored_tensor *tensor, json_t *entry, uint64_t dat
     json_t *shape;
     json_int_t begin;
     json_int_t end;
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &tag, "shape", &shape, "data_offsets", &begin,
-                    &end))
+    if (jsonx_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &tag, "shape", &shape, "data_offsets", &begin,
+                     &end))
         return false;
     tensor->dtype = dtype_from_tag(tag);
     tensor->ndim = json_array_size(shape);
@@ -125,7 +129,7 @@ static enum status read_entries(struct safetensors *parsed, uint64_t data_offset
         struct stored_tensor *tensor = &parsed->tensors[parsed->count++];
         tensor->name = name;
         if (!read_entry(tensor, json_object_iter_value(at), data_offset))
-            return error_set(err, STATUS_INVALID, "tensor '%.255s' has a wrong dtype, shape or size", name);
+            return jsonx_refuse(err, "tensor '%.255s' has a wrong dtype, shape or size", name);
     }
     qsort(parsed->tensors, parsed->count, sizeof *parsed->tensors, compare_places);
     uint64_t end = data_offset;
@@ -153,11 +157,12 @@ enum status safetensors_init(struct safetensors *parsed, const void *file, size_
         memcpy(&length, file, LENGTH_BYTES);
     if (length > MAX_HEADER_BYTES || length > file_bytes - LENGTH_BYTES)
         return error_set(err, STATUS_INVALID, "it is no safetensors file, or is cut short in its header");
-    parsed->root = json_loadb((const char *)file + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, NULL);
-    enum status status =
-        json_is_object(parsed->root)
-            ? read_entries(parsed, LENGTH_BYTES + length, file_bytes, err)
-            : error_set(err, STATUS_INVALID, "its header is no JSON object with distinct names");
+    static const char complaint[] = "its header is no JSON object with distinct names";
+    TRY(jsonx_parse((const char *)file + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, complaint,
+                    &parsed->root, err));
+    enum status status = json_is_object(parsed->root)
+                             ? read_entries(parsed, LENGTH_BYTES + length, file_bytes, err)
+                             : error_set(err, STATUS_INVALID, "%s", complaint);
     if (status != STATUS_OK)
         safetensors_fini(parsed);
     return status;

@@ -1,5 +1,6 @@
 #include "proto/tensor_file.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -77,7 +78,7 @@ static enum status parse_header(struct tensor_file *file, const char *path, uint
     /* Only the header's pages are touched. */
     void *memory = mmap(NULL, bytes + 1, PROT_READ, MAP_PRIVATE, file->fd, 0);
     if (memory == MAP_FAILED)
-        return error_errno(err, "read", path);
+        return errno == ENOMEM ? error_no_memory(err) : error_errno(err, "read", path);
     enum status status = safetensors_init(&file->parsed, memory, bytes, err);
     munmap(memory, bytes + 1);
     return status == STATUS_OK ? status : error_set(err, status, "cannot read '%s': %s", path, err->message);

@@ -3,6 +3,9 @@
 #include "proto/text.h"
 
 #include <errno.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,37 +15,75 @@ _Static_assert((int)POLYAK__PHASE__INHERITED == PHASE_INHERITED &&
                "phases");
 _Static_assert((int)POLYAK__FILL__SEEDED == FILL_SEEDED && (int)POLYAK__FILL__READY == FILL_READY, "fills");
 
+/* A request or a reply that cannot be decoded cannot be matched to its call either, which would wait until
+ * its timeout. So small messages fall back on this memory. It is handed out from the front, and begins again
+ * when all of it is back. */
+static alignas(max_align_t) char reserve[256 << 10];
+static _Atomic uint64_t reserve_use; /* the blocks that are out times ONE_BLOCK, plus the bytes gone */
+#define ONE_BLOCK (UINT64_C(1) << 32)
+
+static void *reserve_take(size_t bytes)
+{
+    uint64_t taken = (bytes / alignof(max_align_t) + 1) * alignof(max_align_t);
+    uint64_t use = reserve_use;
+    do
+        if (taken > sizeof reserve - use % ONE_BLOCK)
+            return NULL;
+    while (!atomic_compare_exchange_weak(&reserve_use, &use, use + ONE_BLOCK + taken));
+    return reserve + use % ONE_BLOCK;
+}
+
+static void reserve_give_back(void)
+{
+    uint64_t use = reserve_use;
+    while (!atomic_compare_exchange_weak(&reserve_use, &use, use < 2 * ONE_BLOCK ? 0 : use - ONE_BLOCK))
+        continue;
+}
+
+struct allowance {
+    size_t left_bytes;
+    bool starved;
+};
+
 static void *capped_alloc(void *context, size_t bytes)
 {
     enum {
         OVERHEAD_BYTES = 16
     };
-    size_t *left_bytes = context;
-    if (bytes + OVERHEAD_BYTES > *left_bytes)
+    struct allowance *allowance = context;
+    if (bytes + OVERHEAD_BYTES > allowance->left_bytes)
         return NULL;
-    *left_bytes -= bytes + OVERHEAD_BYTES;
-    return malloc(bytes);
+    allowance->left_bytes -= bytes + OVERHEAD_BYTES;
+    void *memory = malloc(bytes);
+    memory = memory ? memory : reserve_take(bytes);
+    allowance->starved |= !memory;
+    return memory;
 }
 
 static void capped_free(void *context, void *pointer)
 {
     (void)context;
-    free(pointer);
+    if ((uintptr_t)pointer - (uintptr_t)reserve < sizeof reserve)
+        reserve_give_back();
+    else
+        free(pointer);
 }
 
 void *wire_unpack(const ProtobufCMessageDescriptor *type, const void *bytes, size_t length)
 {
     /* Two bytes can ask for a whole struct. A table of short names, the worst honest case, grows about
      * twenty times. */
-    size_t left_bytes = 65536 + (length < MAX_BULK_BYTES / 8 ? 32 * length : 4 * MAX_BULK_BYTES);
-    ProtobufCAllocator allocator = {capped_alloc, capped_free, &left_bytes};
-    return protobuf_c_message_unpack(type, &allocator, length, bytes);
+    struct allowance allowance = {65536 + (length < MAX_BULK_BYTES / 8 ? 32 * length : 4 * MAX_BULK_BYTES)};
+    ProtobufCAllocator allocator = {capped_alloc, capped_free, &allowance};
+    void *message = protobuf_c_message_unpack(type, &allocator, length, bytes);
+    errno = allowance.starved ? ENOMEM : 0;
+    return message;
 }
 
 void wire_free(void *message)
 {
     if (message)
-        protobuf_c_message_free_unpacked(message, NULL);
+        protobuf_c_message_free_unpacked(message, &(ProtobufCAllocator){.free = capped_free});
 }
 
 bool wire_pack(zmq_msg_t *frame, const ProtobufCMessage *message)
@@ -197,7 +238,8 @@ enum status wire_unpack_table(struct layout *layout, const void *bytes, size_t l
 {
     Polyak__Table *table = wire_unpack(&polyak__table__descriptor, bytes, length);
     if (!table)
-        return error_set(err, STATUS_PROTOCOL, "the table of tensors is malformed");
+        return errno == ENOMEM ? error_no_memory(err)
+                               : error_set(err, STATUS_PROTOCOL, "the table of tensors is malformed");
     struct tensor_spec *specs = calloc(table->n_tensors + 1, sizeof *specs);
     enum status status = specs ? to_layout(layout, table, specs, err) : error_no_memory(err);
     free(specs);

@@ -11,7 +11,8 @@
 
 #include <zmq.h>
 
-/* Decodes with a cap on memory. NULL if the bytes are malformed or expand too far. */
+/* Decodes with a cap on memory. NULL if the bytes are malformed or expand too far, or, with errno ENOMEM,
+ * without memory. */
 void *wire_unpack(const ProtobufCMessageDescriptor *type, const void *bytes, size_t length);
 /* Accepts NULL. */
 void wire_free(void *message);

@@ -200,9 +200,11 @@ enum status board_add_parameters(struct board *board, json_t *parameters, struct
 {
     if (!json_is_object(parameters))
         return error_set(err, STATUS_INVALID, "hyperparameters must be a JSON object");
-    json_t *merged = board->parameters ? json_copy(board->parameters) : json_object();
-    size_t bytes =
-        json_object_update(merged, parameters) == 0 ? json_dumpb(merged, NULL, 0, JSON_COMPACT) : 0;
+    /* Not json_copy(), which leaves out the members that it has no memory for. */
+    json_t *merged = json_object();
+    bool whole = (!board->parameters || json_object_update(merged, board->parameters) == 0) &&
+                 json_object_update(merged, parameters) == 0;
+    size_t bytes = whole ? json_dumpb(merged, NULL, 0, JSON_COMPACT) : 0;
     if (bytes == 0 || bytes > MAX_PARAMETER_BYTES) {
         json_decref(merged);
         if (bytes == 0)

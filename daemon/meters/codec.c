@@ -71,7 +71,7 @@ json_t *board_to_json(const struct board *board)
                                         to_hex(series->points, series->count * sizeof(struct point))));
     }
     /* As text, since the hyperparameters may hold reals. */
-    char *parameters = json_dumps(board->parameters, JSON_COMPACT);
+    char *parameters = jsonx_dump(board->parameters, JSON_COMPACT);
     json_t *json =
         json_pack("{s:I, s:[III], s:o, s:o, s:s}", "epoch", (json_int_t)board->epoch, "iterations",
                   (json_int_t)board->iterations[MODE_TRAIN], (json_int_t)board->iterations[MODE_VAL],
@@ -84,6 +84,12 @@ json_t *board_to_json(const struct board *board)
 static enum status damaged(const char *what, struct error *err)
 {
     return error_set(err, STATUS_INVALID, "the saved meters are damaged: %s", what);
+}
+
+/* After a jsonx_unpack(). */
+static enum status incomplete(const char *what, struct error *err)
+{
+    return errno == ENOMEM ? error_no_memory(err) : damaged(what, err);
 }
 
 static enum status read_window(struct window *window, const char *tally, const char *samples,
@@ -116,14 +122,14 @@ static enum status read_meter(struct board *board, json_t *json, struct error *e
     const char *samples[LEVEL_COUNT];
     json_t *levels;
     int verbosity = 0;
-    int failed = json_unpack(json, "{s:s, s:s, s:s, s:s, s:i, s:o, s:s}", "name", &spec.name, "unit",
-                             &spec.unit, "format", &spec.format, "mode", &spec.mode, "verbosity", &verbosity,
-                             "levels", &levels, "totals", &totals);
+    int failed = jsonx_unpack(json, "{s:s, s:s, s:s, s:s, s:i, s:o, s:s}", "name", &spec.name, "unit",
+                              &spec.unit, "format", &spec.format, "mode", &spec.mode, "verbosity", &verbosity,
+                              "levels", &levels, "totals", &totals);
     for (enum level level = 0; !failed && level < LEVEL_COUNT; level++)
-        failed = json_unpack(json_array_get(levels, level), "{s:s, s:s, s:s}", "aggregator",
-                             &spec.aggregators[level], "tally", &tallies[level], "samples", &samples[level]);
+        failed = jsonx_unpack(json_array_get(levels, level), "{s:s, s:s, s:s}", "aggregator",
+                              &spec.aggregators[level], "tally", &tallies[level], "samples", &samples[level]);
     if (failed || hex_count(totals, sizeof(struct meter_totals)) != 1)
-        return damaged("a meter is incomplete", err);
+        return incomplete("a meter is incomplete", err);
     struct meter_settings settings;
     struct meter *meter;
     spec.verbosity = (unsigned)verbosity;
@@ -143,10 +149,10 @@ static enum status read_series(struct scores *scores, json_t *json, struct error
     const char *points;
     json_int_t nonfinite;
     struct series *series;
-    if (json_unpack(json, "{s:s, s:s, s:I, s:s}", "average", &average, "name", &name, "nonfinite", &nonfinite,
-                    "points", &points) != 0 ||
+    if (jsonx_unpack(json, "{s:s, s:s, s:I, s:s}", "average", &average, "name", &name, "nonfinite",
+                     &nonfinite, "points", &points) != 0 ||
         nonfinite < 0 || hex_count(points, sizeof(struct point)) > MAX_POINTS)
-        return damaged("a series of scores is incomplete", err);
+        return incomplete("a series of scores is incomplete", err);
     TRY(scores_series(scores, average, name, &series, err));
     for (size_t i = hex_count(points, sizeof(struct point)), k = 0; k < i; k++) {
         struct point point;
@@ -165,9 +171,9 @@ static enum status read_board(struct board *board, json_t *json, struct error *e
     json_t *meters;
     json_t *scores;
     const char *text;
-    if (json_unpack(json, "{s:I, s:[III], s:o, s:o, s:s}", "epoch", &counts[0], "iterations", &counts[1],
-                    &counts[2], &counts[3], "meters", &meters, "scores", &scores, "parameters", &text) != 0)
-        return damaged("a counter or a list is missing", err);
+    if (jsonx_unpack(json, "{s:I, s:[III], s:o, s:o, s:s}", "epoch", &counts[0], "iterations", &counts[1],
+                     &counts[2], &counts[3], "meters", &meters, "scores", &scores, "parameters", &text) != 0)
+        return incomplete("a counter or a list is missing", err);
     for (size_t i = 0; i < COUNT_OF(counts); i++) {
         if (counts[i] < 0 || counts[i] > MAX_STEP)
             return damaged("a counter is out of range", err);
@@ -177,7 +183,8 @@ static enum status read_board(struct board *board, json_t *json, struct error *e
         TRY(read_meter(board, json_array_get(meters, i), err));
     for (size_t i = 0; i < json_array_size(scores); i++)
         TRY(read_series(&board->scores, json_array_get(scores, i), err));
-    json_t *parameters = json_loads(text, 0, NULL);
+    json_t *parameters;
+    TRY(jsonx_parse(text, strlen(text), 0, "the saved hyperparameters are no JSON", &parameters, err));
     enum status status = board_add_parameters(board, parameters, err);
     json_decref(parameters);
     return status;

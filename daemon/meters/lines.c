@@ -55,7 +55,7 @@ void lines_console_report(FILE *out, const struct report *report, unsigned verbo
 
 static void put_json(FILE *out, const char *prefix, json_t *json)
 {
-    char *text = json_dumps(json, JSON_ENSURE_ASCII);
+    char *text = jsonx_dump(json, JSON_ENSURE_ASCII);
     if (text)
         fprintf(out, "%s%s\n", prefix, text);
     free(text);

@@ -3,6 +3,7 @@
 #include "daemon/server/request.h"
 #include "daemon/server/run.h"
 #include "proto/host.h"
+#include "proto/jsonx.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -97,6 +98,8 @@ static struct event event_at(const Polyak__Events *events, size_t index)
 
 static enum status check_events(const Polyak__Events *events, struct error *err)
 {
+    if (!events && errno == ENOMEM)
+        return error_no_memory(err);
     if (!events || events->n_subjects != events->n_kinds || events->n_values != events->n_kinds ||
         events->n_ns != events->n_kinds)
         return error_set(err, STATUS_PROTOCOL, "the events are malformed, or their lists differ in length");
@@ -154,11 +157,10 @@ enum status handle_parameters(const struct request *request, struct error *err)
     if (bytes > MAX_PARAMETER_BYTES)
         return error_set(err, STATUS_LIMIT, "the hyperparameters take %s; the limit is %s",
                          size_text(bytes).chars, size_text(MAX_PARAMETER_BYTES).chars);
-    json_error_t problem;
-    json_t *parameters = json_loadb(zmq_msg_data(request->bulk), bytes, 0, &problem);
-    enum status status =
-        parameters ? board_add_parameters(metering->board, parameters, err)
-                   : error_set(err, STATUS_INVALID, "the hyperparameters are no JSON: %s", problem.text);
+    json_t *parameters;
+    TRY(jsonx_parse(zmq_msg_data(request->bulk), bytes, 0, "the hyperparameters are no JSON object",
+                    &parameters, err));
+    enum status status = board_add_parameters(metering->board, parameters, err);
     if (status == STATUS_OK) {
         metering->revision++;
         metering_keep(request->run, true);

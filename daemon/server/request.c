@@ -1,5 +1,6 @@
 #include "daemon/server/request.h"
 
+#include "proto/jsonx.h"
 #include "proto/text.h"
 
 #include <inttypes.h>
@@ -24,7 +25,7 @@ enum status request_done(const struct request *request)
 
 enum status request_send_json(const struct request *request, json_t *json, struct error *err)
 {
-    char *text = json_dumps(json, JSON_COMPACT);
+    char *text = jsonx_dump(json, JSON_COMPACT);
     size_t bytes = text ? strlen(text) : 0;
     zmq_msg_t bulk;
     bool made = text && bytes <= MAX_BULK_BYTES && wire_frame(&bulk, text, bytes);

@@ -1,6 +1,7 @@
 /* The input is a whole file, and then a header alone, for which the length and the data are made up: a change
  * to a file's header seldom leaves those right. */
 #include "proto/safetensors.h"
+#include "proto/jsonx.h"
 #include "tests/fuzz/fuzz.h"
 
 /* What can be read can be written, and is then read as the same. */
@@ -39,9 +40,22 @@ static void check_file(const void *file, size_t file_bytes)
     safetensors_fini(&parsed);
 }
 
+/* jsonx_parse() wraps its text, which must let nothing through that jansson alone would refuse. */
+static json_t *parse_both_ways(const char *text, size_t bytes)
+{
+    json_t *wrapped;
+    struct error err;
+    if (!fuzz_accepted(jsonx_parse(text, bytes, 0, "no JSON", &wrapped, &err), &err))
+        return NULL;
+    json_t *plain = json_loadb(text, bytes, 0, NULL);
+    REQUIRE(json_equal(plain, wrapped));
+    json_decref(wrapped);
+    return plain;
+}
+
 static uint64_t claimed_bytes(const uint8_t *header, size_t size)
 {
-    json_t *root = json_loadb((const char *)header, size, 0, NULL);
+    json_t *root = parse_both_ways((const char *)header, size);
     json_int_t last = 0;
     for (void *at = json_object_iter(root); at; at = json_object_iter_next(root, at)) {
         json_t *offsets = json_object_get(json_object_iter_value(at), "data_offsets");

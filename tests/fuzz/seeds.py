@@ -133,7 +133,9 @@ def conversations():
         + message("write {timeline: 1 target: 16}", values[:64])
         + message(f"restart {{timeline: 1 ends_load: true ledger {{{fresh} {empty}}}}}")
     )
-    seed = message("push {timeline: 2}", values) + message(f"commit {{timeline: 2 due: 1 seed: true {fresh}}}")
+    seed = message("push {timeline: 2}", values) + message(
+        f"commit {{timeline: 2 due: 1 seed: true {fresh}}}"
+    )
     pull = message("pull {read: 5 bytes: 64}", flags=reader)
     release = message("release {read: 5 complete: true}", flags=reader)
     close = message("close {linger_ms: 5}")
@@ -143,7 +145,9 @@ def conversations():
            values: [1, 2, 3, 0, 0, 0, 0, 0] ns: [1, 2, 1, 1, 0, 0, 0, 0]""",
     )
     meters = (
-        message('define {meters {name: "loss" preset: "p99" run: "std" unit: "s" format: ".2e" mode: "train"}}')
+        message(
+            'define {meters {name: "loss" preset: "p99" run: "std" unit: "s" format: ".2e" mode: "train"}}'
+        )
         + message("parameters {console: 1}", b'{"lr": 0.1, "name": "x", "list": [1]}')
         + message("record {console: 3 dropped: 1 stall_us: 5}", events)
         + message('score {run: "r" average: "a" step: 1 names: "top1" values: 0.5}', flags=reader)

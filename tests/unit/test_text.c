@@ -1,3 +1,4 @@
+#include "proto/jsonx.h"
 #include "proto/text.h"
 #include "tests/unit/support.h"
 
@@ -100,6 +101,59 @@ TEST(only_plain_decimals_are_numbers)
     assert_true(value == 8);
 }
 
+TEST(json_is_parsed_only_if_it_is_one_whole_value)
+{
+    static const char *const bad[] = {"",        " ", "1",    "{},{}", "{}]",
+                                      "{}],[{}", "[", "[1]x", "\"",    "{\"a\":\"\\"};
+    json_t *json;
+    for (size_t i = 0; i < COUNT_OF(bad); i++) {
+        assert_int_equal(jsonx_parse(bad[i], strlen(bad[i]), 0, "bad", &json, &err), STATUS_INVALID);
+        assert_null(json);
+    }
+    assert_int_equal(jsonx_parse("null", 4, JSON_DECODE_ANY, "bad", &json, &err), STATUS_OK);
+    assert_true(json_is_null(json));
+}
+
+static int allocations_left;
+
+static void *failing_malloc(size_t bytes)
+{
+    if (--allocations_left != 0)
+        return malloc(bytes);
+    errno = ENOMEM;
+    return NULL;
+}
+
+static void check_every_failure(const char *text)
+{
+    for (int n = 1; n == 1 || allocations_left <= 0; n++) {
+        json_t *json;
+        allocations_left = n;
+        enum status status = jsonx_parse(text, strlen(text), 0, "bad", &json, &err);
+        assert_true(status == STATUS_OK || status == STATUS_NO_MEMORY);
+        char *again = jsonx_dump(json, JSON_COMPACT);
+        if (again || allocations_left > 0)
+            assert_string_equal(again, text);
+        free(again);
+        json_decref(json);
+    }
+}
+
+TEST(json_short_of_memory_is_exact_or_refused_for_any_length_of_token)
+{
+    char text[400];
+    json_set_alloc_funcs(failing_malloc, free);
+    for (int length = 1; length < 140; length++) {
+        snprintf(text, sizeof text, "{\"%0*d\":1}", length, 7);
+        check_every_failure(text);
+        snprintf(text, sizeof text, "[\"%0*d\\\"\",2]", length, 7);
+        check_every_failure(text);
+        snprintf(text, sizeof text, "[%.*s,3]", length % 18 + 1, "123456789012345678");
+        check_every_failure(text);
+    }
+    json_set_alloc_funcs(malloc, free);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -111,6 +165,8 @@ int main(void)
         cmocka_unit_test(a_size_takes_the_unit_that_it_rounds_to),
         cmocka_unit_test(every_finite_number_reads_back_exactly),
         cmocka_unit_test(only_plain_decimals_are_numbers),
+        cmocka_unit_test(json_is_parsed_only_if_it_is_one_whole_value),
+        cmocka_unit_test(json_short_of_memory_is_exact_or_refused_for_any_length_of_token),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
