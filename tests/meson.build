@@ -3,6 +3,7 @@ if not cmocka.found()
   subdir_done()
 endif
 
+subdir('faults')
 subdir('fuzz')
 subdir('unit')
 
