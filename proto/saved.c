@@ -56,11 +56,11 @@ static enum status to_average(json_t *entry, struct averages *averages, struct l
     int owed;
     int floating;
     struct clock clock;
-    if (json_unpack(entry, "{s:s, s:s, s:s, s:I, s:I, s:s, s:I, s:b, s:b}", "name", &name, "rule", &rule,
-                    "fill", &fill, "step", &step, "folds", &folds, "start_share", &share, "origin", &origin,
-                    "owed", &owed, "floating", &floating) != 0 ||
+    if (jsonx_unpack(entry, "{s:s, s:s, s:s, s:I, s:I, s:s, s:I, s:b, s:b}", "name", &name, "rule", &rule,
+                     "fill", &fill, "step", &step, "folds", &folds, "start_share", &share, "origin", &origin,
+                     "owed", &owed, "floating", &floating) != 0 ||
         !number_parse(share, &clock.start_share))
-        return error_set(err, STATUS_INVALID, "an average's clock is incomplete");
+        return jsonx_refuse(err, "an average's clock is incomplete");
     size_t index = averages->count;
     TRY(averages_add(averages, name, rule, err));
     ledger->clocks[index] =
@@ -77,11 +77,11 @@ enum status saved_to_ledger(json_t *body, struct averages *averages, struct ledg
     json_int_t lost[3] = {0};
     const char *phase;
     json_t *list;
-    if (json_unpack(body, "{s:I, s:s, s?{s:I, s:I, s:I}, s:o}", "step", &step, "phase", &phase, "lost",
-                    "count", &lost[0], "first_step", &lost[1], "last_step", &lost[2], "averages",
-                    &list) != 0 ||
+    if (jsonx_unpack(body, "{s:I, s:s, s?{s:I, s:I, s:I}, s:o}", "step", &step, "phase", &phase, "lost",
+                     "count", &lost[0], "first_step", &lost[1], "last_step", &lost[2], "averages",
+                     &list) != 0 ||
         json_array_size(list) == 0)
-        return error_set(err, STATUS_INVALID, "the step, the phase or the averages are missing");
+        return jsonx_refuse(err, "the step, the phase or the averages are missing");
     averages->count = 0;
     ledger_init(ledger, averages);
     ledger->schedule.step = step;
@@ -96,7 +96,7 @@ enum status saved_to_ledger(json_t *body, struct averages *averages, struct ledg
  * reals, whose spelling differs among jansson's releases. */
 static enum status checksum(json_t *body, struct short_text *text, struct error *err)
 {
-    char *spelled = json_dumps(body, JSON_COMPACT | JSON_SORT_KEYS);
+    char *spelled = jsonx_dump(body, JSON_COMPACT | JSON_SORT_KEYS);
     if (!spelled)
         return error_no_memory(err);
     *text = digest_text(digest_bytes(spelled, strlen(spelled), 0));
@@ -110,7 +110,7 @@ enum status saved_seal(json_t *body, char **text, struct error *err)
     enum status status = checksum(body, &sum, err);
     json_t *sealed = json_pack("{s:s, s:i, s:s, s:o}", "format", FORMAT_NAME, "version", SAVED_VERSION,
                                "xxh3", sum.chars, "body", body);
-    *text = status == STATUS_OK ? json_dumps(sealed, JSON_INDENT(1)) : NULL;
+    *text = status == STATUS_OK ? jsonx_dump(sealed, JSON_INDENT(1)) : NULL;
     json_decref(sealed);
     return *text ? STATUS_OK : error_no_memory(err);
 }
@@ -120,16 +120,16 @@ static enum status open_seal(json_t *sealed, json_t **body, struct error *err)
     const char *format;
     const char *expected;
     json_int_t version;
-    if (json_unpack(sealed, "{s:s, s:I}", "format", &format, "version", &version) != 0 ||
+    if (jsonx_unpack(sealed, "{s:s, s:I}", "format", &format, "version", &version) != 0 ||
         strcmp(format, FORMAT_NAME) != 0)
-        return error_set(err, STATUS_INVALID, "it is damaged, or was not written by Polyak");
+        return jsonx_refuse(err, "it is damaged, or was not written by Polyak");
     if (version != SAVED_VERSION)
         return error_set(err, STATUS_INVALID,
                          "it has format version %lld, and this release reads %d; upgrade Polyak",
                          (long long)version, SAVED_VERSION);
     struct short_text sum;
-    if (json_unpack(sealed, "{s:s, s:o}", "xxh3", &expected, "body", body) != 0 || !json_is_object(*body))
-        return error_set(err, STATUS_INVALID, "it is damaged: the body or the checksum is missing");
+    if (jsonx_unpack(sealed, "{s:s, s:o}", "xxh3", &expected, "body", body) != 0 || !json_is_object(*body))
+        return jsonx_refuse(err, "it is damaged: the body or the checksum is missing");
     TRY(checksum(*body, &sum, err));
     if (strcmp(sum.chars, expected) != 0)
         return error_set(err, STATUS_INVALID, "it is damaged: the checksum differs");
@@ -247,11 +247,10 @@ enum status saved_open_file(const char *folder, json_t *entry, struct tensor_fil
     json_t *expected;
     json_t *digests;
     struct path path;
-    if (json_unpack(entry, "{s:s, s:s, s:o}", "file", &name, "header_xxh3", &expected_header, "xxh3",
-                    &expected) != 0 ||
+    if (jsonx_unpack(entry, "{s:s, s:s, s:o}", "file", &name, "header_xxh3", &expected_header, "xxh3",
+                     &expected) != 0 ||
         strchr(name, '/'))
-        return error_set(err, STATUS_INVALID, "the manifest in '%s' lacks a file, or names one outside",
-                         folder);
+        return jsonx_refuse(err, "the manifest in '%s' lacks a file, or names one outside", folder);
     TRY(path_join(&path, folder, name, err));
     TRY(open_and_digest(path.chars, file, &header, &digests, err));
     const char *damaged = first_difference(expected, digests);

@@ -1,4 +1,5 @@
 #include "client/lib/client.h"
+#include "proto/jsonx.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -120,8 +121,8 @@ static enum status ask_json(struct link *link, Polyak__Request *request, json_t 
     TRY(link_connect(link, patience, err));
     enum status status = link_call(link, request, NULL, &call, patience, err);
     if (status == STATUS_OK) {
-        *json = json_loadb(zmq_msg_data(&call.bulk), zmq_msg_size(&call.bulk), 0, NULL);
-        if (!*json)
+        status = jsonx_parse(zmq_msg_data(&call.bulk), zmq_msg_size(&call.bulk), 0, "", json, err);
+        if (status == STATUS_INVALID)
             status = error_set(err, STATUS_PROTOCOL, "the daemon at %s sent malformed JSON", link->endpoint);
     }
     call_fini(link, &call);
@@ -146,7 +147,7 @@ enum status daemon_status(struct daemon *daemon, const char *run, json_t **json,
 
 enum status client_dump_json(json_t *json, char **text, struct error *err)
 {
-    *text = json_dumps(json, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+    *text = jsonx_dump(json, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     json_decref(json);
     return *text ? STATUS_OK : error_no_memory(err);
 }

@@ -54,8 +54,11 @@ static enum status add_status(json_t *all, struct daemon *daemon, const char *ru
         failed |= json_object_set(json_array_get(runs, i), "endpoint", endpoint);
     failed |= json_array_append(json_object_get(all, "daemons"), about);
     failed |= json_array_extend(json_object_get(all, "runs"), runs);
+    bool sound = json_is_object(about) && json_is_array(runs);
     json_decref(endpoint);
     json_decref(status);
+    if (failed && sound)
+        return error_no_memory(err);
     return failed ? error_set(err, STATUS_PROTOCOL, "cannot read the status of %s", daemon->link->endpoint)
                   : STATUS_OK;
 }

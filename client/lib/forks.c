@@ -78,7 +78,8 @@ enum status mapping_init(struct mapping *mapping, int fd, uint64_t bytes, bool w
     int flags = (fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS) | (populate ? MAP_POPULATE : 0);
     void *memory = mmap(NULL, bytes, PROT_READ | (writable ? PROT_WRITE : 0), flags, fd, 0);
     if (memory == MAP_FAILED)
-        return error_set(err, STATUS_NO_MEMORY, "this process cannot map %s", size_text(bytes).chars);
+        return error_set(err, STATUS_NO_MEMORY, "this process cannot map %s of memory",
+                         size_text(bytes).chars);
     madvise(memory, bytes, MADV_DONTFORK);
     madvise(memory, bytes, MADV_DONTDUMP);
     *mapping = (struct mapping){memory, bytes};

@@ -64,9 +64,13 @@ enum status recorder_add_locked(struct polyak_run *run, struct event event, stru
 {
     struct recorder *recorder = &run->recorder;
     size_t waiting = recorder->end - recorder->first;
-    if (waiting >= MAX_QUEUED_EVENTS + (event.kind == EVENT_RECORD ? 0 : SPARE_EVENTS) ||
-        (recorder->end == recorder->capacity && !make_room(recorder))) {
+    bool full = waiting >= MAX_QUEUED_EVENTS + (event.kind == EVENT_RECORD ? 0 : SPARE_EVENTS);
+    if (full || (recorder->end == recorder->capacity && !make_room(recorder))) {
         recorder->dropped++;
+        if (!full)
+            return error_set(
+                err, STATUS_LIMIT,
+                "this process is out of memory, so a meter record was dropped; status counts it");
         return error_set(
             err, STATUS_LIMIT,
             "the daemon is %d meter records behind, so further ones are dropped; status counts them",

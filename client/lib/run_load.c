@@ -122,7 +122,9 @@ static enum status adopt_ledger(struct load *load, uint32_t *wanted, struct erro
     struct averages averages;
     struct ledger saved;
     if (saved_to_ledger(load->body, &averages, &saved, err) != STATUS_OK)
-        return error_set(err, STATUS_INVALID, "the state is damaged: %s", err->message);
+        return err->status == STATUS_NO_MEMORY
+                   ? STATUS_NO_MEMORY
+                   : error_set(err, STATUS_INVALID, "the state is damaged: %s", err->message);
     if (load->strict)
         TRY(check_same_averages(&averages, &load->run->averages, err));
     *wanted = ledger_restore(&load->ledger, &load->run->averages, &saved, &averages);
@@ -146,7 +148,7 @@ static enum status prepare_state(struct load *load, const char *clocks, const st
 {
     uint32_t wanted;
     if (saved_unseal(clocks, &load->body, err) != STATUS_OK)
-        return error_set(err, STATUS_INVALID, "cannot use the state's clocks: %s", err->message);
+        return error_set(err, err->status, "cannot use the state's clocks: %s", err->message);
     TRY(adopt_ledger(load, &wanted, err));
     for (size_t i = 0; i < load->run->averages.count; i++) {
         struct polyak_values values;

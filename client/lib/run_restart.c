@@ -1,6 +1,7 @@
 /* Beginning a new timeline: the one way in which a reset, a load or a set reaches the daemon. */
 #include "client/lib/run.h"
 #include "client/lib/transfer.h"
+#include "proto/jsonx.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,18 +14,21 @@ static enum status begin_load(struct polyak_run *run, const struct restart *rest
     load.strict = restart->strict;
     for (size_t i = 0; i < restart->upload_count; i++)
         load.parts |= 1U << restart->uploads[i].target;
-    char *text = json_dumps(restart->meters, JSON_COMPACT | JSON_ENCODE_ANY);
+    char *text = jsonx_dump(restart->meters, JSON_COMPACT | JSON_ENCODE_ANY);
     size_t bytes = text ? strlen(text) : 0;
     zmq_msg_t meters;
     bool made = (text || !restart->meters) && bytes <= MAX_BULK_BYTES && wire_frame(&meters, text, bytes);
     free(text);
     if (!made)
-        return error_set(err, STATUS_NO_MEMORY, "there is no room for the saved meters");
+        return error_set(err, STATUS_NO_MEMORY, "there is no memory for the saved meters");
     enum status status = link_call(run->link, REQUEST(LOAD, load, &load), &meters, NULL, patience, err);
     zmq_msg_close(&meters);
     /* A refusal has changed nothing, but a wait that was broken off may have. */
     pthread_mutex_lock(&run->link->lock);
-    run->loading |= status == STATUS_OK || status == STATUS_INTERRUPTED || status == STATUS_TIMEOUT;
+    bool begun = status == STATUS_OK || status == STATUS_INTERRUPTED || status == STATUS_TIMEOUT;
+    /* The next update sends these again by itself, so the user has no load to repeat. */
+    bool only_once = load.parts == 1U << PART_ONCE && (run->needs_once || run->lacks_once);
+    run->loading |= begun && !only_once;
     pthread_mutex_unlock(&run->link->lock);
     return status;
 }

@@ -69,14 +69,32 @@ static void on_readable(uv_poll_t *handle, int status, int events)
         handoff_free(handoff);
 }
 
+/* To a client, a socket that is closed unanswered means a dead daemon. So one is kept for a lack of memory.
+ */
+static struct handoff spare;
+
+static struct handoff *allocate(void)
+{
+    struct handoff *handoff = calloc(1, sizeof *handoff);
+    return handoff || spare.server ? handoff : &spare;
+}
+
+static void release(struct handoff *handoff)
+{
+    if (handoff == &spare)
+        spare = (struct handoff){0};
+    else
+        free(handoff);
+}
+
 void handoff_new(struct server *server, int fd)
 {
     size_t count = 0;
     for (const struct handoff *other = server->handoffs; other; other = other->next)
         count++;
-    struct handoff *handoff = count < MAX_HANDOFFS ? calloc(1, sizeof *handoff) : NULL;
+    struct handoff *handoff = count < MAX_HANDOFFS ? allocate() : NULL;
     if (!handoff || uv_poll_init(server->loop, &handoff->poll, fd) != 0) {
-        free(handoff);
+        release(handoff);
         close(fd);
         return;
     }
@@ -90,7 +108,7 @@ void handoff_new(struct server *server, int fd)
 
 static void on_closed(uv_handle_t *handle)
 {
-    free(handle->data);
+    release(handle->data);
 }
 
 void handoff_free(struct handoff *handoff)

@@ -47,7 +47,7 @@ void metering_keep(struct run *run, bool now)
         return;
     uint64_t started_us = host_now_us();
     json_t *json = board_to_json(metering->board);
-    char *text = json_dumps(json, JSON_COMPACT);
+    char *text = jsonx_dump(json, JSON_COMPACT);
     if (text && strlen(text) <= MAX_KEPT_METER_BYTES)
         state_keep_meters(&run->state, text, strlen(text));
     if (text)

@@ -184,9 +184,9 @@ static bool read_tensor(json_t *json, struct tensor_spec *spec, int64_t *dims)
 {
     const char *role;
     json_t *lists[3] = {0};
-    if (json_unpack(json, "{s:s, s:s, s:s, s:o, s?s, s?o, s?o}", "name", &spec->name, "dtype", &spec->dtype,
-                    "role", &role, "shape", &lists[0], "tied_to", &spec->tied_to, "global_shape", &lists[1],
-                    "offset", &lists[2]) != 0)
+    if (jsonx_unpack(json, "{s:s, s:s, s:s, s:o, s?s, s?o, s?o}", "name", &spec->name, "dtype", &spec->dtype,
+                     "role", &role, "shape", &lists[0], "tied_to", &spec->tied_to, "global_shape", &lists[1],
+                     "offset", &lists[2]) != 0)
         return false;
     while (spec->role < ROLE_COUNT && strcmp(role_name(spec->role), role) != 0)
         spec->role++;
@@ -211,7 +211,7 @@ static enum status read_layout(struct layout *layout, json_t *tensors, struct er
     enum status status = specs && dims ? STATUS_OK : error_no_memory(err);
     for (size_t i = 0, used = 0; status == STATUS_OK && i < count; used += 3 * specs[i++].ndim)
         if (!read_tensor(json_array_get(tensors, i), &specs[i], dims + used))
-            status = error_set(err, STATUS_INVALID, "tensor %zu in the manifest is incomplete", i);
+            status = jsonx_refuse(err, "tensor %zu in the manifest is incomplete", i);
     if (status == STATUS_OK)
         status = layout_init(layout, specs, count, err);
     free(specs);
@@ -230,10 +230,10 @@ enum status stored_run_init(struct stored_run *stored, json_t *body, struct erro
     json_t *tensors;
     *stored = (struct stored_run){.body = body};
     struct book *book = &stored->book;
-    if (json_unpack(body, "{s:{s:s, s:s, s:s, s:s, s:I, s:b, s:I, s:I, s:o}}", "run", "name", &stored->name,
-                    "owner", &stored->owner, "id", &id, "writer", &writer, "timeline", &timeline, "closed",
-                    &closed, "skipped", &skipped, "rejected", &rejected, "tensors", &tensors) != 0)
-        return error_set(err, STATUS_INVALID, "the manifest does not describe a run");
+    if (jsonx_unpack(body, "{s:{s:s, s:s, s:s, s:s, s:I, s:b, s:I, s:I, s:o}}", "run", "name", &stored->name,
+                     "owner", &stored->owner, "id", &id, "writer", &writer, "timeline", &timeline, "closed",
+                     &closed, "skipped", &skipped, "rejected", &rejected, "tensors", &tensors) != 0)
+        return jsonx_refuse(err, "the manifest does not describe a run");
     TRY(name_check("a run", stored->name, err));
     TRY(saved_to_ledger(body, &stored->averages, &book->ledger, err));
     TRY(read_layout(&stored->layout, tensors, err));
