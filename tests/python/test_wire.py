@@ -170,7 +170,8 @@ def test_name_that_is_not_utf8_is_refused(writer):
         ([W | {"global_shape": [20], "offset": [5]}], "does not fit"),
         ([W | {"global_shape": [20], "offset": [-1]}], "does not fit"),
         ([W | {"global_shape": [20]}], "differ in length"),
-        ([W | {"global_shape": [2**63 - 1], "offset": [2**63 - 1]}], "does not fit"),
+        ([W | {"global_shape": [20], "offset": [2**63 - 1]}], "does not fit"),
+        ([W | {"global_shape": [2**63 - 1], "offset": [2**63 - 1]}], "impossible global shape"),
         ([], "nothing to average"),
     ],
 )
