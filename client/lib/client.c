@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #define DEFAULT_TIMEOUT_MS 60000
+/* Sessions that may be lost under one question. */
+#define MAX_QUESTION_ATTEMPTS 20
 
 bool client_is_forked(const struct polyak_client *client)
 {
@@ -133,8 +135,12 @@ enum status daemon_ask_json(struct daemon *daemon, Polyak__Request *request, jso
                             struct patience *patience, struct error *err)
 {
     *json = NULL;
-    enum status status = ask_json(daemon->link, request, json, patience, err);
-    return status == STATUS_DISCONNECTED ? ask_json(daemon->link, request, json, patience, err) : status;
+    enum status status = STATUS_DISCONNECTED;
+    for (int attempt = 0; status == STATUS_DISCONNECTED && attempt < MAX_QUESTION_ATTEMPTS; attempt++) {
+        request->session = 0;
+        status = ask_json(daemon->link, request, json, patience, err);
+    }
+    return status;
 }
 
 enum status daemon_status(struct daemon *daemon, const char *run, json_t **json, struct patience *patience,

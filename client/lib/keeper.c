@@ -8,9 +8,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Daemons that die under one call, or resumes that fail in a row, before the run gives up. */
-#define MAX_ATTEMPTS 50
-
 static bool is_committed(const struct slot *slot)
 {
     return slot->stage == SLOT_QUEUED || slot->stage == SLOT_SENT;
@@ -63,7 +60,7 @@ enum status run_check_locked(struct polyak_run *run, struct error *err)
 
 bool run_should_retry(struct polyak_run *run, enum status status, unsigned *attempts)
 {
-    if (status != STATUS_DISCONNECTED || ++*attempts > MAX_ATTEMPTS)
+    if (status != STATUS_DISCONNECTED || ++*attempts > MAX_RUN_ATTEMPTS)
         return false;
     pthread_mutex_lock(&run->link->lock);
     bool hopeful = run->link->has_keeper;
@@ -78,6 +75,14 @@ void slot_count_folds(const struct slot *slot, int64_t *folds)
 {
     for (size_t i = 0; i < MAX_AVERAGES && !slot->seed && slot->schedule.step > 0; i++)
         folds[i] += mask_has(slot->due, i);
+}
+
+void slot_release_locked(struct slot *slot)
+{
+    for (size_t i = 0; i < MAX_AVERAGES; i++)
+        if (mask_has(slot->due, i))
+            slot->run->fills[i] = slot->seed ? FILL_SEEDED : FILL_READY;
+    slot->stage = SLOT_FREE;
 }
 
 static void on_folded(struct call *call, void *context)
@@ -95,7 +100,7 @@ static void on_folded(struct call *call, void *context)
     }
     if (!slot->seed)
         run->folded_step = slot->schedule.step;
-    slot->stage = SLOT_FREE;
+    slot_release_locked(slot);
     call_fini_locked(run->link, call);
 }
 
@@ -186,7 +191,7 @@ static void resume_locked(struct polyak_run *run, unsigned *failures)
     *failures = status == STATUS_OK ? 0 : *failures + passing;
     if (status == STATUS_OK || status == STATUS_INTERRUPTED)
         return;
-    if ((!passing && status != STATUS_TIMEOUT) || *failures > MAX_ATTEMPTS) {
+    if ((!passing && status != STATUS_TIMEOUT) || *failures > MAX_RUN_ATTEMPTS) {
         run_fail_locked(run, &err);
         return;
     }

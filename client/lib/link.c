@@ -70,8 +70,11 @@ void link_end_session_locked(struct link *link, const struct error *cause)
 
 static void deliver(struct link *link, Polyak__Reply *reply, zmq_msg_t *bulk)
 {
-    if (reply->status == STATUS_NO_SESSION && link->session && reply->id >= link->first_id)
+    if (reply->status == STATUS_NO_SESSION && link->session && reply->id >= link->first_id) {
+        for (struct call *later = link->calls; later; later = later->next)
+            later->unheard = later->id >= reply->id;
         link_lose_locked(link, reply->message);
+    }
     struct call *call = link->calls;
     while (call && call->id != reply->id)
         call = call->next;
@@ -251,7 +254,8 @@ static enum status enqueue(struct link *link, const Polyak__Request *request, zm
                            struct error *err)
 {
     bool barred = link_is_barred_locked(link) && request->body_case != POLYAK__REQUEST__BODY_PING;
-    if (barred || (!link->session && request->body_case != POLYAK__REQUEST__BODY_HELLO))
+    if (barred || request->session != link->session ||
+        (!link->session && request->body_case != POLYAK__REQUEST__BODY_HELLO))
         return error_set(err, STATUS_DISCONNECTED, "%s", link->loss.message);
     if (link->outbox_count == MAX_OUTBOX)
         return error_set(err, STATUS_DISCONNECTED, "the daemon at %s has stopped taking messages",
@@ -276,7 +280,7 @@ enum status link_send_locked(struct link *link, Polyak__Request *request, zmq_ms
                              struct error *err)
 {
     request->id = ++link->last_id;
-    request->session = link->session;
+    request->session = request->session ? request->session : link->session;
     enum status status = enqueue(link, request, bulk, err);
     if (bulk)
         zmq_msg_close(bulk);

@@ -17,6 +17,7 @@ struct call {
     uint64_t id;
     bool pending;
     bool outlives_session;
+    bool unheard;         /* it certainly came after the daemon had ended its session */
     Polyak__Reply *reply; /* NULL if the session was lost first */
     zmq_msg_t bulk;       /* valid with a reply */
     /* Optional. Runs with the lock held, once the call is no longer pending. */
@@ -67,7 +68,7 @@ enum status link_new(const char *endpoint, const char *key, struct link **link, 
 void link_free(struct link *link);
 
 /* Queues a request, and fills in its id and session. `bulk` may be NULL, and is consumed. With a NULL `call`
- * the reply is ignored. */
+ * the reply is ignored. A request that names a session already is sent in that one or not at all. */
 enum status link_send_locked(struct link *link, Polyak__Request *request, zmq_msg_t *bulk, struct call *call,
                              struct error *err);
 enum status link_send(struct link *link, Polyak__Request *request, zmq_msg_t *bulk, struct call *call,

@@ -63,7 +63,7 @@ static bool make_room(struct recorder *recorder)
 enum status recorder_add_locked(struct polyak_run *run, struct event event, struct error *err)
 {
     struct recorder *recorder = &run->recorder;
-    size_t waiting = recorder->end - recorder->first;
+    size_t waiting = recorder->end - recorder->first - recorder->in_flight;
     bool full = waiting >= MAX_QUEUED_EVENTS + (event.kind == EVENT_RECORD ? 0 : SPARE_EVENTS);
     if (full || (recorder->end == recorder->capacity && !make_room(recorder))) {
         recorder->dropped++;
@@ -96,13 +96,18 @@ void recorder_keep_lines_locked(struct recorder *recorder, struct call *call)
     lines[recorder->line_bytes] = '\0';
 }
 
-/* A batch that got no answer is not sent again: the daemon may have it, and twice is worse than never. */
+/* A batch that got no answer is not sent again if the daemon may have it: twice is worse than never. */
 static void on_answer(struct call *call, void *context)
 {
     struct polyak_run *run = context;
     struct recorder *recorder = &run->recorder;
-    if (!call->reply || call->reply->status != STATUS_OK)
-        recorder->dropped += recorder->in_flight;
+    if (call->unheard) {
+        recorder->dropped += recorder->dropped_in_flight;
+    } else {
+        recorder->first += recorder->in_flight;
+        recorder->dropped += call->reply && call->reply->status == STATUS_OK ? 0 : recorder->in_flight;
+    }
+    recorder->in_flight = 0;
     recorder_keep_lines_locked(recorder, call);
     call_fini_locked(run->link, call);
 }
@@ -167,8 +172,8 @@ void recorder_send_locked(struct polyak_run *run)
     if (link_send_locked(run->link, REQUEST(RECORD, record, &record), &frame, &recorder->call, &ignored) !=
         STATUS_OK)
         return;
-    recorder->first += count;
     recorder->in_flight = count;
+    recorder->dropped_in_flight = recorder->dropped;
     recorder->dropped = recorder->stall_us = 0;
     recorder->next_batch_ms = host_now_ms() + KEEPER_TICK_MS;
 }

@@ -19,11 +19,12 @@ struct recorder {
     size_t name_count;
     json_t *subjects; /* by name, its place in `names` */
 
-    struct event *events; /* [first, end) are waiting */
+    struct event *events; /* [first, end) are in flight or waiting */
     size_t first, end, capacity;
     uint64_t dropped, stall_us; /* not yet sent */
 
-    size_t in_flight; /* events in the batch of `call` */
+    size_t in_flight;           /* events in the batch of `call` */
+    uint64_t dropped_in_flight; /* the count that went with them */
     struct call call;
     uint64_t next_batch_ms;
     size_t hurry; /* callers that wait for the queue to empty */

@@ -171,6 +171,7 @@ enum status run_sync(struct polyak_run *run, struct ledger *ledger, struct patie
     struct call call = {0};
     pthread_mutex_lock(&run->link->lock);
     run->synced_timeline = run->timeline;
+    run->synced_session = run->link->session;
     run->synced_fallbacks = run->fallbacks;
     /* A resume since the drain may have queued snapshots again. */
     enum status status = is_drained(run) ? keeper_report_locked(run, &call, err)

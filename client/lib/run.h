@@ -12,6 +12,8 @@
 
 /* How often the keeper looks for meter records and steps that the daemon has not heard of. */
 #define KEEPER_TICK_MS 100
+/* Daemons that die under one call, or resumes that fail in a row, before the run gives up. */
+#define MAX_RUN_ATTEMPTS 50
 
 enum slot_stage {
     SLOT_FREE,
@@ -54,9 +56,10 @@ struct polyak_run {
 
     /* The caller's alone. */
     struct slot *open;
-    bool *filled;                               /* by tensor, for the open slot */
-    _Atomic size_t nonfinite;                   /* the first such tensor in the open slot, or SIZE_MAX */
-    uint64_t synced_timeline, synced_fallbacks; /* as of the last run_sync() */
+    bool *filled;             /* by tensor, for the open slot */
+    _Atomic size_t nonfinite; /* the first such tensor in the open slot, or SIZE_MAX */
+    /* As of the last run_sync(). */
+    uint64_t synced_timeline, synced_session, synced_fallbacks;
     bool needs_seed, needs_once, meters_ended, closed;
 
     /* Guarded by the link's lock. */
@@ -69,9 +72,10 @@ struct polyak_run {
     struct slot slots[MAX_SLOTS];
     uint64_t sequence;
     int64_t folded_step, committed_step;
-    int64_t folds[MAX_AVERAGES]; /* what each clock will say once all that was committed is folded */
-    struct losses lost;          /* these count, not those in a schedule */
-    uint64_t fallbacks;          /* resumes that did not find the whole state */
+    int64_t folds[MAX_AVERAGES];  /* what each clock will say once all that was committed is folded */
+    uint32_t fills[MAX_AVERAGES]; /* what each average holds without the snapshots that are still in slots */
+    struct losses lost;           /* these count, not those in a schedule */
+    uint64_t fallbacks;           /* resumes that did not find the whole state */
     struct error warning;
     struct recorder recorder;
     struct error failure; /* once set, the run takes nothing more */
@@ -115,6 +119,8 @@ void run_warn_if_stale_locked(struct polyak_run *run);
 /* keeper.c */
 /* Adds the folds that a committed slot stands for. */
 void slot_count_folds(const struct slot *slot, int64_t *folds);
+/* Notes what the averages hold now that this slot is gone. */
+void slot_release_locked(struct slot *slot);
 /* `attached` is the id of the request that made it the writer. */
 enum status keeper_start(struct polyak_run *run, uint64_t attached, struct error *err);
 void keeper_stop(struct polyak_run *run);

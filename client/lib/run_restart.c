@@ -6,6 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A restart is worked out from one session's ledger, and its parts are counted by one daemon. */
+static Polyak__Request *in_synced_session(const struct polyak_run *run, Polyak__Request *request)
+{
+    request->session = run->synced_session;
+    return request;
+}
+
 static enum status begin_load(struct polyak_run *run, const struct restart *restart,
                               struct patience *patience, struct error *err)
 {
@@ -21,7 +28,8 @@ static enum status begin_load(struct polyak_run *run, const struct restart *rest
     free(text);
     if (!made)
         return error_set(err, STATUS_NO_MEMORY, "there is no memory for the saved meters");
-    enum status status = link_call(run->link, REQUEST(LOAD, load, &load), &meters, NULL, patience, err);
+    enum status status = link_call(run->link, in_synced_session(run, REQUEST(LOAD, load, &load)), &meters,
+                                   NULL, patience, err);
     zmq_msg_close(&meters);
     /* A refusal has changed nothing, but a wait that was broken off may have. */
     pthread_mutex_lock(&run->link->lock);
@@ -55,7 +63,8 @@ static enum status switch_timeline(struct polyak_run *run, const struct restart 
     message.ledger = wire_from_ledger(&storage, restart->ledger, &run->averages);
     /* Not to be interrupted: the writer must know which timeline it is on. */
     struct patience firm = patience_start(patience->timeout_ms, NULL);
-    TRY(link_call(run->link, REQUEST(RESTART, restart, &message), NULL, call, &firm, err));
+    TRY(link_call(run->link, in_synced_session(run, REQUEST(RESTART, restart, &message)), NULL, call, &firm,
+                  err));
     return run_read_timeline(run, call, echoed, err);
 }
 
@@ -70,16 +79,15 @@ enum status run_restart(struct polyak_run *run, struct restart *restart, struct 
     if (status == STATUS_OK)
         status = switch_timeline(run, restart, loads, &call, &echoed, patience, err);
     pthread_mutex_lock(&run->link->lock);
-    /* A resume may have learnt of this timeline, or of a later one, already. */
-    if (status == STATUS_OK && call.reply->timeline->timeline > run->timeline)
+    /* Once the session is gone, only the resume can tell which timeline the run is on. */
+    if (run->link->session != run->synced_session && status != STATUS_INTERRUPTED)
+        status =
+            error_set(err, STATUS_DISCONNECTED, "the daemon at %s restarted meanwhile", run->link->endpoint);
+    if (status == STATUS_OK)
         run_take_timeline_locked(run, call.reply->timeline, &echoed);
     /* Without an answer, only a new session can tell what the daemon did. */
     if (call.pending)
         link_lose_locked(run->link, "it did not answer");
-    /* The ledger was worked out from clocks that are gone, so it must all be done again. */
-    if (run->fallbacks != run->synced_fallbacks && status != STATUS_INTERRUPTED)
-        status =
-            error_set(err, STATUS_DISCONNECTED, "the daemon at %s restarted meanwhile", run->link->endpoint);
     if (status == STATUS_OK && restart->meters)
         run_warn_if_stale_locked(run);
     call_fini_locked(run->link, &call);

@@ -19,6 +19,8 @@
 /* Starting a process on a loaded host takes longer than a short timeout for answers. */
 #define MIN_START_MS 10000
 #define STOP_MS 10000
+/* Starts in a row that may end in a kill. */
+#define MAX_STARTS 10
 
 static int spawn(pid_t *pid, char *const *arguments, int child_fd)
 {
@@ -87,30 +89,35 @@ static enum status await_report(struct sidecar *sidecar, struct error *err)
     return STATUS_OK;
 }
 
-static void stop(struct sidecar *sidecar)
+/* Tells whether it ended by SIGKILL. */
+static bool stop(struct sidecar *sidecar)
 {
     if (!sidecar->pid)
-        return;
+        return false;
     /* While its end of the pair is open the daemon lives, so the pid is still its own. */
     struct patience patience = patience_start(STOP_MS, NULL);
     struct error ignored;
     shutdown(sidecar->fd, SHUT_WR);
     if (patience_poll(&patience, sidecar->fd, "its end", sidecar->endpoint, &ignored) != STATUS_OK)
         kill(sidecar->pid, SIGKILL);
-    while (waitpid(sidecar->pid, NULL, 0) < 0 && errno == EINTR)
+    int ending = 0;
+    while (waitpid(sidecar->pid, &ending, 0) < 0 && errno == EINTR)
         continue;
     forks_close(&sidecar->fd);
     sidecar->pid = 0;
     ipc_sweep();
+    return WIFSIGNALED(ending) && WTERMSIG(ending) == SIGKILL;
 }
 
 static enum status launch(struct sidecar *sidecar, struct error *err)
 {
-    TRY(start(sidecar, err));
-    enum status status = await_report(sidecar, err);
-    if (status != STATUS_OK)
-        stop(sidecar);
-    return status;
+    for (int starts = 1;; starts++) {
+        TRY(start(sidecar, err));
+        enum status status = await_report(sidecar, err);
+        bool killed = status != STATUS_OK && stop(sidecar) && status == STATUS_DISCONNECTED;
+        if (!killed || starts == MAX_STARTS)
+            return status;
+    }
 }
 
 enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
@@ -129,11 +136,10 @@ enum status sidecar_init(struct sidecar *sidecar, const char *const *command, ui
     return launch(sidecar, err);
 }
 
-enum status sidecar_revive(struct sidecar *sidecar, struct error *err)
+enum status sidecar_revive(struct sidecar *sidecar, int grace_ms, struct error *err)
 {
-    /* A dying process closes its sockets one by one, so give the last of them a moment. */
     if (!sidecar->command[0] ||
-        (sidecar->pid && poll(&(struct pollfd){sidecar->fd, POLLIN, 0}, 1, WAIT_SLICE_MS) == 0))
+        (sidecar->pid && poll(&(struct pollfd){sidecar->fd, POLLIN, 0}, 1, grace_ms) == 0))
         return STATUS_OK;
     stop(sidecar);
     return launch(sidecar, err);

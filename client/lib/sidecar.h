@@ -18,7 +18,8 @@ struct sidecar {
 /* Starts `command`, and waits until it listens. Call sidecar_fini() whatever the result. */
 enum status sidecar_init(struct sidecar *sidecar, const char *const *command, uint64_t timeout_ms,
                          struct error *err);
-/* Starts it again at the same endpoint if it has died. Does nothing for a zeroed sidecar. */
-enum status sidecar_revive(struct sidecar *sidecar, struct error *err);
+/* Starts it again at the same endpoint if it has died. Does nothing for a zeroed sidecar. A dying process
+ * closes its sockets one by one; `grace_ms` is how long to wait for the last of them. */
+enum status sidecar_revive(struct sidecar *sidecar, int grace_ms, struct error *err);
 /* Returns once the daemon has ended and its files are gone. Accepts a zeroed sidecar. */
 void sidecar_fini(struct sidecar *sidecar);

@@ -121,10 +121,8 @@ void state_start_over(struct state *state, const struct schedule *schedule, uint
 {
     struct book *book = &state->book;
     book->ledger.schedule = *schedule;
-    for (size_t i = 0; i < state->averages->count; i++) {
+    for (size_t i = 0; i < state->averages->count; i++)
         book->ledger.clocks[i] = CLOCK_EMPTY;
-        schedule_start_now(&book->ledger.schedule, state->averages, i);
-    }
     book->loading = 0;
     book->has_once = state->parts[PART_ONCE].bytes == 0;
     book->timeline = timeline > book->timeline ? timeline : book->timeline;
@@ -184,7 +182,8 @@ enum status state_check_commit(const struct state *state, const struct schedule 
     if (!due || due & ~averages_mask(state->averages))
         return error_set(err, STATUS_INVALID, "the mask 0x%" PRIx32 " names no average, or an unknown one",
                          due);
-    TRY(check_follows(state, schedule, err));
+    if (!seed)
+        TRY(check_follows(state, schedule, err));
     if (!seed && schedule->step <= state->committed_step)
         return error_set(err, STATUS_BAD_STEP,
                          "step %" PRId64 " is not after step %" PRId64 ", which was committed",

@@ -92,7 +92,8 @@ void state_inherit(struct state *state);
 
 /* Lets the last writer, which was on `timeline`, commit again what was not folded. */
 void state_resume(struct state *state, uint64_t timeline);
-/* Begins a timeline after `timeline` with empty averages, for a writer whose state is gone. */
+/* Begins a timeline after `timeline` with empty averages, for a writer whose state is gone. The writer has
+ * moved the averages' beginnings in `schedule`. */
 void state_start_over(struct state *state, const struct schedule *schedule, uint64_t timeline);
 
 static inline bool state_has_unfinished_pass(const struct state *state)

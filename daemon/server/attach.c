@@ -35,7 +35,8 @@ static enum status check_vacant(const struct run *run, const Polyak__Attach *att
             return error_set(err, STATUS_STALE, "another writer has taken it over");
         return STATUS_OK;
     }
-    if (!run_has_live_writer(run))
+    /* The same writer again, if its session broke before it had the answer. */
+    if (!run_has_live_writer(run) || (attach->writer && attach->writer == run->arrival.writer))
         return STATUS_OK;
     /* One that has missed two pings has probably died, and its lease will soon say so. */
     bool fading = book->closed || session_silence_ms(run->writer) > UINT64_C(2) * PING_MS;
@@ -184,12 +185,15 @@ static Polyak__Resumed begin_writing(struct run *run, const struct arrival *arri
 {
     struct book *book = &run->state.book;
     bool own = book->writer == arrival->writer && (run->written_here || book->timeline == arrival->timeline);
+    /* A writer that is still on that timeline has not heard of its loss. */
+    own &= arrival->timeline != run->lost_timeline;
     book->writer = arrival->writer;
     book->closed = false;
     if (arrival->timeline && own) {
         state_resume(&run->state, arrival->timeline);
         return run->written_here ? POLYAK__RESUMED__WHOLE : POLYAK__RESUMED__FROM_CHECKPOINT;
     }
+    run->lost_timeline = arrival->timeline;
     if (arrival->timeline)
         state_start_over(&run->state, &arrival->schedule, arrival->timeline);
     else

@@ -66,7 +66,8 @@ struct run {
     uint64_t refused; /* snapshots that arrived with NaN or Inf */
 
     struct session *writer;
-    bool written_here; /* the state is a writer's own, not one read from a checkpoint */
+    bool written_here;      /* the state is a writer's own, not one read from a checkpoint */
+    uint64_t lost_timeline; /* the one on which a writer last found nothing to go on with */
     struct arrival arrival;
     struct pending closing;
     uint64_t closed_ms, linger_ms;

@@ -96,7 +96,9 @@ enum status handle_commit(const struct request *request, struct error *err)
     TRY(check_slot_is_free(run, commit->slot, err));
     TRY(state_check_commit(&run->state, &schedule, commit->due, commit->seed, err));
     TRY(take_contents(run, commit->slot, err));
-    TRY(state_report(&run->state, &schedule, err));
+    /* A seed belongs to no step, and one that is sent again comes after the schedules of later ones. */
+    if (!commit->seed)
+        TRY(state_report(&run->state, &schedule, err));
 
     struct snapshot snapshot = {commit->slot, commit->due, commit->seed ? NO_STEP : schedule.step,
                                 commit->seed};

@@ -229,8 +229,19 @@ class Run(RunMeters):
 
     def _load(self, load: Callable[[Any], object]) -> None:
         self.wait()
-        self._call(lambda _: self._writer.send_once())
-        self._call(load)
+
+        def work(run: Any) -> None:
+            fallbacks = lib.polyak_run_fallbacks(run)
+            self._writer.send_once()
+            try:
+                load(run)
+            except InvalidError:
+                # The frozen tensors may have gone with a daemon in between.
+                if lib.polyak_run_fallbacks(run) == fallbacks:
+                    raise
+                work(run)
+
+        self._call(work)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Rewinds to a state. Without `strict`, averages match by name and new ones start now."""
