@@ -122,6 +122,12 @@ enum status version_renew(struct polyak_version *version, struct patience *patie
 {
     struct outlook outlook;
     version_release(version, false);
+    enum status status = ask(version, 0, &outlook, *patience, err);
+    if (status != STATUS_STALE || version->query.want != POLYAK__WANT__NEXT)
+        return status;
+    /* A new run has the name, so the watcher's last version says nothing about its versions. */
+    version->query.timeline = 0;
+    version->query.step = NO_STEP;
     return ask(version, 0, &outlook, *patience, err);
 }
 
