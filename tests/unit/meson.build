@@ -7,6 +7,7 @@ foreach name : [
   'ledger',
   'options',
   'pass',
+  'recovery',
   'resources',
   'rule',
   'text',

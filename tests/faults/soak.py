@@ -1,0 +1,135 @@
+"""Eight trainers and two readers come and go on one daemon, whose memory and descriptors must stay flat."""
+
+import argparse
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import polyak
+from daemons import Daemon, cli, wait_until
+from polyak._native import lib
+
+TRAINERS, READERS = 8, 2
+UPDATES_PER_LIFE = 5000
+RULES = {"latest": polyak.Latest(), "ema": polyak.EMA(0.99), "swa": polyak.SWA(every=4)}
+# Between the second quarter's median and the last's. Over a million updates, 3 bytes each is too much.
+MAX_GROWTH = {"resident KiB": 1536, "private KiB": 1024, "descriptors": 16}
+
+
+def train(endpoint, name, ends_in_order):
+    model = {"w": np.zeros(1000, np.float32)}
+    run = polyak.attach(model, RULES, name=name, endpoint=endpoint, slots=16)
+    run.reset()
+    # Straight into libpolyak: for so small a model, the package's own work would take most of the time.
+    handle, addresses = run._writer.handle, (ctypes.c_void_p * 1)(model["w"].ctypes.data)
+    for step in range(1, UPDATES_PER_LIFE + 1):
+        model["w"][:] = step
+        assert lib.polyak_run_update(handle, ctypes.c_int64(step), addresses) == 0
+        if step % 50 == 0:
+            run.log({"train.loss": 1 / step})
+            run.end_iteration()
+    status = run.status()
+    assert (status["averages"]["ema"]["folds"], status["lost"]) == (UPDATES_PER_LIFE, 0)
+    if not ends_in_order:
+        os._exit(0)
+    run.close()
+    if random.random() < 0.3:
+        assert cli("rm", name, "--endpoint", endpoint).returncode == 0
+
+
+def read(endpoint, name, ends_in_order, versions):
+    reader = polyak.connect(endpoint)
+    for _ in range(20):
+        with contextlib.suppress(polyak.NotFoundError, polyak.NoValueError):
+            version = reader.fetch(name, "latest")
+            assert (version.tensors["w"] == version.step).all()
+            with versions.get_lock():
+                versions.value += 1
+            reader.meters(name)
+        time.sleep(0.05)
+    if not ends_in_order:
+        os._exit(0)
+    reader.close()
+
+
+def sample(pid):
+    status = Path(f"/proc/{pid}/status").read_text()
+    resident, private = (int(re.search(rf"{key}:\s+(\d+)", status)[1]) for key in ("VmRSS", "RssAnon"))
+    return dict(zip(MAX_GROWTH, (resident, private, len(os.listdir(f"/proc/{pid}/fd"))), strict=True))
+
+
+def soak(daemon, lives):
+    """Returns the samples, and how many readers came and how many versions they read."""
+    context = multiprocessing.get_context("fork")
+    versions = context.Value("q")
+    places, samples, readers = {}, [], 0
+    while lives or places:
+        for place, process in list(places.items()):
+            if not process.is_alive():
+                assert places.pop(place).exitcode == 0, "a client failed"
+        for place in range(TRAINERS + READERS):
+            if place in places or not lives:
+                continue
+            remote = random.random() < 0.25
+            endpoint = daemon.tcp if remote else daemon.ipc
+            if place < TRAINERS:
+                lives -= 1
+                # A remote trainer that vanished would keep its name for the length of its lease.
+                work = train, (endpoint, f"job{place}", remote or random.random() < 0.7)
+            else:
+                readers += 1
+                work = read, (endpoint, f"job{random.randrange(TRAINERS)}", random.random() < 0.7, versions)
+            places[place] = context.Process(target=work[0], args=work[1], daemon=True)
+            places[place].start()
+        if lives:
+            samples.append(sample(daemon.pid))
+        time.sleep(0.1)
+    return samples, readers, versions.value
+
+
+def is_flat(samples):
+    flat, quarter = True, len(samples) // 4
+    for name, limit in MAX_GROWTH.items():
+        values = [each[name] for each in samples]
+        medians = [statistics.median_low(values[i * quarter : (i + 1) * quarter]) for i in range(4)]
+        print(f"{name}: median by quarter {medians}, peak {max(values)}")
+        flat &= medians[3] - medians[1] <= limit
+    return flat
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--updates", type=int, default=1_000_000)
+    lives = max(parser.parse_args().updates // UPDATES_PER_LIFE, 4 * TRAINERS)
+    sys.modules["torch"] = None  # or every reader would import it
+    with tempfile.TemporaryDirectory(prefix="pk", dir="/tmp") as folder:
+        daemon = Daemon(folder, "--state-dir", f"{folder}/state", "--checkpoint-every", 5)
+        try:
+            idle, started = sample(daemon.pid), time.monotonic()
+            samples, readers, versions = soak(daemon, lives)
+            print(
+                f"{lives * UPDATES_PER_LIFE:,} updates from {lives} trainers, {TRAINERS} at a time, and "
+                f"{versions:,} versions to {readers} readers, in {time.monotonic() - started:.0f} s"
+            )
+            flat = is_flat(samples)
+            for place in range(TRAINERS):
+                cli("rm", f"job{place}", "--endpoint", daemon.ipc)
+            wait_until(lambda: sample(daemon.pid)["descriptors"] <= idle["descriptors"], "idle descriptors")
+            print(f"idle before: {idle}\nidle after: {sample(daemon.pid)}")
+        finally:
+            daemon.stop()
+    return 0 if flat and versions else "the daemon has grown, or nothing was read"
+
+
+if __name__ == "__main__":
+    sys.exit(main())
