@@ -101,6 +101,22 @@ def test_stopped_watcher_costs_the_trainer_nothing_and_the_daemon_no_memory(atta
             watcher.kill()
 
 
+def test_trainer_is_not_upset_by_an_import_of_torch_that_is_under_way(tmp_path):
+    """As when an evaluator's thread reads its first version."""
+    (tmp_path / "torch.py").write_text("import __main__; __main__.train()")
+    script = """
+        import sys, numpy, polyak
+        def train():
+            with polyak.attach({"w": numpy.ones(1)}, "none") as run:
+                run.update()
+                print(run.apply("none"))
+        sys.path.insert(0, sys.argv[1])
+        import torch
+    """
+    with python(script, tmp_path) as trainer:
+        assert trainer.communicate() == ("1\n", "")
+
+
 def test_replaced_trainer_that_comes_back_is_refused(attach, daemon):
     with Proxy(daemon.tcp) as proxy:
         old = polyak.attach(model := Counter(), MEAN, name="job", endpoint=proxy.endpoint)

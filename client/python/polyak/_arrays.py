@@ -22,13 +22,19 @@ def has_torch() -> bool:
     return sys.modules.get("torch") is not None or importlib.util.find_spec("torch") is not None
 
 
-def is_torch(value: object) -> bool:
+def loaded_torch() -> Any:
+    """torch, or None until its import, which another thread may be in the middle of, has finished."""
     torch = sys.modules.get("torch")
+    return None if getattr(getattr(torch, "__spec__", None), "_initializing", False) else torch
+
+
+def is_torch(value: object) -> bool:
+    torch = loaded_torch()
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_module(value: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     return torch is not None and isinstance(value, torch.nn.Module)
 
 

@@ -1,7 +1,6 @@
 """Reading versions into tensors, and writing them into models."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_void_p
 from dataclasses import dataclass, field
@@ -84,7 +83,7 @@ def write_all(targets: Mapping[str, Array], values: Mapping[str, Array]) -> None
             while left:
                 _arrays.write(targets[left[-1]], values[left[-1]])
                 left.pop()
-            if torch := sys.modules.get("torch"):
+            if torch := _arrays.loaded_torch():
                 # Autocast keeps its casts of the weights until its outermost region ends.
                 torch.clear_autocast_cache()
             break
