@@ -12,7 +12,8 @@
 
 /* Copied between two looks at the generation, the interrupt flag and the clock. */
 #define STRETCH_BYTES (UINT64_C(64) << 20)
-/* A reader that loses its version this often in a row is too slow for this run. */
+/* A reader that loses its version this often in a row, and for its whole timeout, is too slow for this run.
+ * The count alone comes soon while a checkpoint holds one buffer and the trainer reads through the other. */
 #define MAX_ATTEMPTS 20
 
 struct reading {
@@ -107,6 +108,7 @@ typedef enum status attempt_fn(struct polyak_version *version, const void *targe
 static enum status with_retries(struct polyak_version *version, attempt_fn *attempt, const void *target,
                                 struct patience *patience, struct error *err)
 {
+    uint64_t give_up_ms = host_now_ms() + patience->timeout_ms;
     for (int attempts = 1;; attempts++) {
         enum status status = version->read ? STATUS_OK : version_renew(version, patience, err);
         if (status == STATUS_OK)
@@ -117,7 +119,7 @@ static enum status with_retries(struct polyak_version *version, attempt_fn *atte
         version_release(version, false);
         if (status != STATUS_STALE)
             TRY(patience_pause(patience, err));
-        if (status != STATUS_AGAIN && attempts >= MAX_ATTEMPTS)
+        if (status != STATUS_AGAIN && attempts >= MAX_ATTEMPTS && host_now_ms() > give_up_ms)
             return error_set(err, status, "reading average '%s' failed %d times; the last time, %s",
                              version->query.average, attempts, err->message);
     }
