@@ -71,13 +71,25 @@ enum status draft_init(struct draft *draft, const char *path, struct error *err)
     return draft->fd >= 0 ? STATUS_OK : error_errno(err, "write", path);
 }
 
+/* At most this much in one system call, so that a large tensor shows as activity on its way. */
+#define MAX_WRITE_BYTES ((size_t)64 << 20)
+
+static _Atomic uint64_t activity;
+
+uint64_t file_activity(void)
+{
+    return activity;
+}
+
 bool file_write_at(int fd, const void *bytes, size_t length, uint64_t offset)
 {
     for (size_t done = 0; done < length;) {
-        ssize_t written = pwrite(fd, (const char *)bytes + done, length - done, (off_t)(offset + done));
+        size_t part = length - done < MAX_WRITE_BYTES ? length - done : MAX_WRITE_BYTES;
+        ssize_t written = pwrite(fd, (const char *)bytes + done, part, (off_t)(offset + done));
         if (written < 0 && errno != EINTR)
             return false;
         done += written > 0 ? (size_t)written : 0;
+        activity++;
     }
     return true;
 }
@@ -163,6 +175,7 @@ bool file_read_at(int fd, void *bytes, size_t length, uint64_t offset)
         if (got <= 0 && errno != EINTR)
             return false;
         done += got > 0 ? (size_t)got : 0;
+        activity++;
     }
     return true;
 }

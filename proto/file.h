@@ -40,6 +40,9 @@ enum status file_read_text(const char *path, size_t max_bytes, char **text, stru
 
 /* Opens a regular file for reading, and gives its size. */
 enum status file_open(const char *path, int *fd, uint64_t *bytes, struct error *err);
+/* Rises as this process reads and writes files through the calls below: a sign that its disk is at work. */
+uint64_t file_activity(void);
+
 /* False, with errno set, unless every byte was written or read. */
 bool file_write_at(int fd, const void *bytes, size_t length, uint64_t offset);
 bool file_read_at(int fd, void *bytes, size_t length, uint64_t offset);

@@ -75,6 +75,7 @@ static void deliver(struct link *link, Polyak__Reply *reply, zmq_msg_t *bulk)
             later->unheard = later->id >= reply->id;
         link_lose_locked(link, reply->message);
     }
+    link->replies += reply->body_case == POLYAK__REPLY__BODY_PROGRESS;
     struct call *call = link->calls;
     while (call && call->id != reply->id)
         call = call->next;

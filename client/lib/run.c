@@ -83,6 +83,25 @@ enum status run_read_timeline(const struct polyak_run *run, const struct call *c
     return wire_to_ledger(ledger, call->reply->timeline->ledger, &run->averages, err);
 }
 
+static void run_free(struct polyak_run *run)
+{
+    keeper_stop(run);
+    /* The end of its session tells the daemon that the writer is gone. */
+    if (!run->closed)
+        link_disconnect(run->link);
+    for (size_t i = 0; i < run->slot_count; i++)
+        call_fini(run->link, &run->slots[i].call);
+    recorder_fini(run);
+    for (enum offer offer = 0; offer < OFFER_COUNT; offer++)
+        forks_close(&run->memory_fds[offer]);
+    mapping_fini(&run->slot_memory);
+    pieces_fini(&run->pieces);
+    layout_fini(&run->layout);
+    free(run->filled);
+    run->client->writes = false;
+    free(run);
+}
+
 static enum status run_new(struct polyak_client *client, const struct polyak_run_options *options,
                            struct polyak_run **run, struct error *err)
 {
@@ -106,7 +125,7 @@ static enum status run_new(struct polyak_client *client, const struct polyak_run
     if (status == STATUS_OK)
         *run = made;
     else
-        polyak_run_free(made);
+        run_free(made);
     return status;
 }
 
@@ -118,23 +137,8 @@ enum polyak_status polyak_attach(struct polyak_client *client, const struct poly
 
 void polyak_run_free(struct polyak_run *run)
 {
-    if (!run || client_is_forked(run->client))
-        return;
-    keeper_stop(run);
-    /* The end of its session tells the daemon that the writer is gone. */
-    if (!run->closed)
-        link_disconnect(run->link);
-    for (size_t i = 0; i < run->slot_count; i++)
-        call_fini(run->link, &run->slots[i].call);
-    recorder_fini(run);
-    for (enum offer offer = 0; offer < OFFER_COUNT; offer++)
-        forks_close(&run->memory_fds[offer]);
-    mapping_fini(&run->slot_memory);
-    pieces_fini(&run->pieces);
-    layout_fini(&run->layout);
-    free(run->filled);
-    run->client->writes = false;
-    free(run);
+    if (run && !client_is_forked(run->client))
+        run_free(run);
 }
 
 const char *polyak_run_name(const struct polyak_run *run)

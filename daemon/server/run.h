@@ -71,6 +71,7 @@ struct run {
     struct arrival arrival;
     struct pending closing;
     uint64_t closed_ms, linger_ms;
+    uint64_t told_activity; /* file_activity() when the closing writer last heard of it */
 
     struct job job;
     bool busy;

@@ -28,6 +28,19 @@ enum status handle_close(const struct request *request, struct error *err)
     return STATUS_OK;
 }
 
+/* A large checkpoint takes longer than the writer's timeout, which counts from the last progress. */
+static void tell_of_progress(struct run *run)
+{
+    if (file_activity() == run->told_activity)
+        return;
+    run->told_activity = file_activity();
+    Polyak__Empty empty = POLYAK__EMPTY__INIT;
+    Polyak__Reply reply = reply_for(NULL);
+    reply.body_case = POLYAK__REPLY__BODY_PROGRESS;
+    reply.progress = &empty;
+    session_send(run->writer, 0, &reply, NULL);
+}
+
 void writer_finish_close(struct run *run)
 {
     if (!run->closing.active || run->slots.queued > 0)
@@ -43,7 +56,10 @@ void writer_finish_close(struct run *run)
     }
     uint64_t waited_ms = now_ms - run->closed_ms;
     bool expected = reads_are_moving(run) || (waited_ms < LINGER_MS && watches_lack_final(run));
-    if ((expected && waited_ms < run->linger_ms) || !keeping_is_settled(run))
+    bool settled = keeping_is_settled(run);
+    if (!settled)
+        tell_of_progress(run);
+    if ((expected && waited_ms < run->linger_ms) || !settled)
         return;
     session_answer(run->writer, run->closing.request, NULL);
     run_lose_writer(run);

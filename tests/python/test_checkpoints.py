@@ -145,6 +145,15 @@ def test_a_checkpoint_that_is_overdue_includes_the_snapshot_that_arrives(keeper,
         assert steps == [[1, 1], [2, 2]]
 
 
+def test_a_closing_writer_hears_that_its_checkpoint_is_moving(keeper):
+    with wire.Client(keeper().tcp) as writer:
+        writer.attach("job", {"a": "SWA()", "b": "SWA()"}, {"name": "w", "dtype": "float32", "shape": [16]})
+        writer.offer(wire.section(np.ones(16, np.float32)), 1)
+        writer.call(close={})
+        writer.socket.rcvtimeo = 0
+        assert writer.receive(0)[0].HasField("progress")
+
+
 def test_close_returns_once_the_checkpoint_is_on_disk(keeper):
     daemon = keeper()
     finish(daemon, 1, 2, 3)
