@@ -82,15 +82,17 @@ static bool is_unfinished(const struct checkpoint *checkpoint)
 }
 
 /* The number of the good checkpoint that this one followed; 0 if there is none, or no telling. */
-static uint64_t previous_of(const struct checkpoint *checkpoint)
+/* False if memory ran out, twice. A manifest that cannot be read ends the line. */
+static bool read_previous(const struct checkpoint *checkpoint, uint64_t *previous)
 {
-    json_t *body;
+    json_t *body = NULL;
     struct error ignored;
-    if (saved_read_manifest(checkpoint->folder.chars, &body, &ignored) != STATUS_OK)
-        return 0;
-    json_int_t previous = json_integer_value(json_object_get(body, "previous"));
+    enum status status = STATUS_NO_MEMORY;
+    for (int attempt = 0; attempt < 2 && status == STATUS_NO_MEMORY; attempt++)
+        status = saved_read_manifest(checkpoint->folder.chars, &body, &ignored);
+    *previous = (uint64_t)json_integer_value(json_object_get(body, "previous"));
     json_decref(body);
-    return (uint64_t)previous;
+    return status != STATUS_NO_MEMORY;
 }
 
 /* Follows the line of good checkpoints, so that one that was passed over stays for the operator. */
@@ -99,8 +101,9 @@ static void remove_superseded(const char *run_folder, uint64_t newest, uint64_t 
     uint64_t next = last_good;
     for (struct checkpoint old = {newest}; step_back(&old, run_folder);) {
         bool in_line = old.number == next;
-        if (in_line)
-            next = previous_of(&old);
+        /* Removing it unread would leave those before it for ever; the next checkpoint tries again. */
+        if (in_line && !read_previous(&old, &next))
+            return;
         if (old.number != last_good && (in_line || is_unfinished(&old)))
             checkpoint_discard(&old);
     }
