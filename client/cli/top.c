@@ -7,22 +7,29 @@
 
 #define REFRESH_MS 1000
 
-/* Prints as much of a table as there are rows left for, and a blank line. */
-static void place(json_t *table, struct screen_size *room)
+/* What is left of the screen. */
+struct room {
+    size_t columns, rows;
+    size_t hidden; /* rows of tables that did not fit */
+};
+
+/* Prints as much of a table as there are rows left for, and a blank line if that fits too. */
+static void place(json_t *table, struct room *room)
 {
     size_t rows = json_array_size(table);
-    size_t shown = rows < room->rows ? rows : room->rows > 2 ? room->rows - 2 : 0;
+    size_t shown = rows <= room->rows ? rows : room->rows > 1 ? room->rows : 0;
     while (json_array_size(table) > shown)
         json_array_remove(table, json_array_size(table) - 1);
     table_print(table, room->columns);
-    if (shown > 0 && shown < rows)
-        printf("(%zu more)\n", rows - shown);
-    if (shown > 0)
+    room->hidden += rows - shown - (rows > 0 && shown == 0);
+    room->rows -= shown;
+    if (shown > 0 && room->rows > 0) {
         putchar('\n');
-    room->rows -= shown == 0 ? 0 : shown < rows ? room->rows : rows + 1;
+        room->rows--;
+    }
 }
 
-static void place_line(const char *text, struct screen_size *room)
+static void place_line(const char *text, struct room *room)
 {
     char escaped[4096];
     text_escape(escaped, sizeof escaped, text);
@@ -75,7 +82,7 @@ static json_t *parse_result(enum polyak_status status, char *text)
     return json;
 }
 
-static void show_run(struct polyak_client *client, json_t *run, struct screen_size *room)
+static void show_run(struct polyak_client *client, json_t *run, struct room *room)
 {
     char *text;
     enum polyak_status status = polyak_meters(client, member_text(run, "name"), &text);
@@ -89,7 +96,7 @@ static void show_run(struct polyak_client *client, json_t *run, struct screen_si
     json_decref(board);
 }
 
-static void show(struct polyak_client *client, json_t *status, size_t turn, struct screen_size room)
+static void show(struct polyak_client *client, json_t *status, size_t turn, struct room room)
 {
     json_t *daemons = json_object_get(status, "daemons");
     json_t *runs = json_object_get(status, "runs");
@@ -105,6 +112,8 @@ static void show(struct polyak_client *client, json_t *status, size_t turn, stru
         return;
     place(run_table(runs, turn % json_array_size(runs)), &room);
     show_run(client, json_array_get(runs, turn % json_array_size(runs)), &room);
+    if (room.hidden > 0)
+        printf("(%zu more)\n", room.hidden);
 }
 
 static enum polyak_status ask(const struct invocation *call, json_t **status)
@@ -124,8 +133,9 @@ static int run(const struct invocation *call)
         return fail_with(result);
     bool live = screen_enter();
     for (size_t turn = 0;; ask(call, &status)) {
-        struct screen_size room = screen_size();
-        room.rows--; /* the cursor's */
+        /* One row is the cursor's, and one says what is hidden. */
+        struct screen_size size = screen_size();
+        struct room room = {size.columns, size.rows > 2 ? size.rows - 2 : 1, 0};
         if (live)
             screen_begin_frame();
         show(call->client, status, turn, room);

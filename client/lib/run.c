@@ -250,11 +250,13 @@ static json_t *describe_without_daemon(const struct polyak_run *run)
     return about;
 }
 
-static enum status ask_status(struct polyak_run *run, json_t **about, struct error *err)
+static enum status ask_status(struct polyak_run *run, json_t **about, struct patience patience,
+                              struct error *err)
 {
-    struct patience patience;
+    struct ledger ledger;
     json_t *status;
-    TRY(flush(run, &patience, err));
+    patience_renew(&patience);
+    TRY(run_sync(run, &ledger, &patience, err));
     TRY(daemon_status(run->client->daemons[0], run->name, &status, &patience, err));
     *about = json_incref(json_array_get(json_object_get(status, "runs"), 0));
     jsonx_put(about, "daemon", json_incref(json_object_get(status, "daemon")));
@@ -262,10 +264,16 @@ static enum status ask_status(struct polyak_run *run, json_t **about, struct err
     return STATUS_OK;
 }
 
+static bool is_without_daemon_locked(void *context)
+{
+    const struct polyak_run *run = context;
+    return run->link->resuming || run->failure.status != STATUS_OK;
+}
+
 static bool is_without_daemon(struct polyak_run *run)
 {
     pthread_mutex_lock(&run->link->lock);
-    bool without = run->link->resuming || run->failure.status != STATUS_OK;
+    bool without = is_without_daemon_locked(run);
     pthread_mutex_unlock(&run->link->lock);
     return without;
 }
@@ -274,14 +282,18 @@ static enum status describe(struct polyak_run *run, char **text, struct error *e
 {
     struct patience patience;
     json_t *about = NULL;
-    enum status status = STATUS_OK;
+    enum status status;
     *text = NULL;
     TRY(run_enter(run, &patience, err));
     /* A trainer that would rather skip than wait does not want to wait here either; a private daemon is soon
      * back. */
-    if (!run->skips || run->client->sidecar.command[0] || !is_without_daemon(run))
-        WITH_RETRIES(run, status, ask_status(run, &about, err));
-    if (status == STATUS_INTERRUPTED || (status != STATUS_OK && !is_without_daemon(run)))
+    if (run->skips && !run->client->sidecar.command[0]) {
+        patience.is_moot = is_without_daemon_locked;
+        patience.context = run;
+    }
+    WITH_RETRIES(run, status, ask_status(run, &about, patience, err));
+    if (status == STATUS_INTERRUPTED ||
+        (status != STATUS_OK && status != STATUS_END && !is_without_daemon(run)))
         return status;
     if (!about) {
         pthread_mutex_lock(&run->link->lock);

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -266,12 +267,17 @@ def test_meters_lose_at_most_their_last_second(attach, daemon):
 
 
 def test_skipping_trainer_goes_on_without_a_daemon_and_catches_up(attach, daemon):
-    run = attach(model := Counter(), MEAN, endpoint=daemon.ipc, on_busy="skip")
+    run = attach(model := Counter(), MEAN, endpoint=daemon.ipc, on_busy="skip", timeout=3600)
     model.offer(run, 1)
     run.flush()
-    daemon.kill()
+    suspend(daemon.pid)
     model.offer(run, *range(2, 10))
-    away = wait_until(lambda: (status := run.status())["state"] == "disconnected" and status)
+    # The daemon dies while status is waiting for it, or before.
+    killer = threading.Timer(0.1, daemon.kill)
+    killer.start()
+    away = run.status()
+    killer.join()
+    assert away["state"] == run.status()["state"] == "disconnected"
     assert (away["step"], away["offered_step"], away["skipped"]) == (1, 9, 6)
     daemon.start()
     run.flush()
