@@ -1,6 +1,7 @@
 /* Every bound that users can meet. docs/limits.md has the same table in words. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #define PROTOCOL_VERSION 1
@@ -19,6 +20,8 @@
 
 #define MAX_METERS 1024
 #define MAX_QUANTILE_METERS 32
+#define EXACT_SAMPLES 4096
+#define MAX_UNIT_BYTES 31
 #define MAX_SERIES 128
 /* A series of scores keeps one point fewer than this. */
 #define MAX_POINTS 1025
@@ -38,6 +41,16 @@
 #define MAX_WATCHES_PER_SESSION 16
 #define MAX_ENDPOINTS 8
 #define MAX_THREADS 64
+#define MAX_HTTP_CONNECTIONS 32U
+/* Local daemons that one client finds. */
+#define MAX_DAEMONS 64
+/* A socket's path ends at 107 bytes, and the descriptor socket's is longer than the ZeroMQ one's. */
+#define MAX_IPC_PATH_BYTES ((size_t)104)
+
+/* safetensors' own limit. */
+#define MAX_HEADER_BYTES 100000000
+#define MAX_LOG_FILE_BYTES (INT64_C(1) << 30)
+#define MAX_LOG_BUFFER_BYTES ((size_t)32 << 20)
 
 /* The first frame of a message, the tensor table or status that may follow it, and a chunk of values. */
 #define MAX_CONTROL_BYTES (UINT64_C(64) << 10)

@@ -2,6 +2,7 @@
  * descriptor socket, and the head of a version's shared memory. Private, and versioned by SHM_VERSION. */
 #pragma once
 
+#include "proto/bounds.h"
 #include "proto/status.h"
 
 #include <stdatomic.h>
@@ -16,8 +17,7 @@
 #define TCP_PREFIX "tcp://"
 #define HANDOFF_SUFFIX ".fd"
 #define LOCK_SUFFIX ".lock"
-/* A socket's path ends at 107 bytes, and the descriptor socket's is longer than the ZeroMQ one's. */
-#define MAX_IPC_PATH_BYTES (107 - (sizeof HANDOFF_SUFFIX - 1))
+_Static_assert(MAX_IPC_PATH_BYTES + sizeof HANDOFF_SUFFIX == 108, "the descriptor socket's path must fit");
 #define MAX_ENDPOINT_BYTES 300
 
 /* The descriptor through which a private daemon reports its endpoint, and learns that it should end. */

@@ -9,8 +9,6 @@
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files, slots and the wire are little-endian");
 
 #define LENGTH_BYTES 8
-/* The format's own limit. */
-#define MAX_HEADER_BYTES 100000000
 
 static json_t *describe(const struct stored_tensor *tensor)
 {

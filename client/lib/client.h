@@ -7,8 +7,6 @@
 
 #include <jansson.h>
 
-#define MAX_DAEMONS 64
-
 /* A run's layout, shared by the versions that have it. */
 struct table {
     size_t references;

@@ -13,7 +13,6 @@ enum level {
 
 extern const char *const level_names[LEVEL_COUNT];
 
-#define MAX_UNIT_BYTES 31
 #define MAX_VERBOSITY 9
 /* Closed iteration values that are kept for sparklines. */
 #define RECENT_VALUES 60

@@ -4,10 +4,11 @@
  * which moves none by more than 0.8%, and equal ones are merged. No I/O; one thread at a time. */
 #pragma once
 
+#include "proto/bounds.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 
-#define EXACT_SAMPLES 4096
 /* Room for values across 57 decades. Beyond that, those nearest to zero are merged. */
 #define MAX_SAMPLES 16384
 

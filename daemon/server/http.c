@@ -8,9 +8,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MAX_HTTP_CONNECTIONS 32U
-#define HTTP_IDLE_SECONDS 10U
-
 static struct MHD_Response *make_metrics(const struct server *server)
 {
     char *text = NULL;
@@ -112,7 +109,7 @@ enum status http_init(struct http *http, struct server *server, const char *addr
     struct MHD_Daemon *daemon =
         MHD_start_daemon(MHD_USE_EPOLL, 0, NULL, NULL, on_request, http, MHD_OPTION_LISTEN_SOCKET, fd,
                          MHD_OPTION_CONNECTION_LIMIT, MAX_HTTP_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
-                         HTTP_IDLE_SECONDS, MHD_OPTION_END);
+                         (unsigned)(LEASE_MS / 1000), MHD_OPTION_END);
     const union MHD_DaemonInfo *info = daemon ? MHD_get_daemon_info(daemon, MHD_DAEMON_INFO_EPOLL_FD) : NULL;
     if (!info || uv_poll_init(server->loop, &http->poll, info->epoll_fd) != 0) {
         if (daemon)

@@ -2,12 +2,11 @@
  * threads write it. A full file is moved to NAME.1. Loop thread only. */
 #pragma once
 
+#include "proto/bounds.h"
+
 #include <stddef.h>
 #include <stdint.h>
 #include <uv.h>
-
-#define MAX_LOG_BUFFER_BYTES ((size_t)32 << 20)
-#define MAX_LOG_FILE_BYTES (INT64_C(1) << 30)
 
 struct appender;
 
