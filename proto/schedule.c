@@ -123,7 +123,8 @@ bool schedule_equal(const struct schedule *a, const struct schedule *b)
 {
     return a->step == b->step && a->phase == b->phase && a->owed == b->owed && a->floating == b->floating &&
            memcmp(a->origin, b->origin, sizeof a->origin) == 0 && a->skipped == b->skipped &&
-           a->rejected == b->rejected && memcmp(&a->lost, &b->lost, sizeof a->lost) == 0;
+           a->rejected == b->rejected && a->cohort == b->cohort &&
+           memcmp(&a->lost, &b->lost, sizeof a->lost) == 0;
 }
 
 enum status schedule_check(const struct schedule *schedule, const struct averages *averages,

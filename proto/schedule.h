@@ -30,6 +30,8 @@ struct schedule {
     int64_t origin[MAX_AVERAGES]; /* an average's time is the step minus this */
     uint64_t skipped, rejected;
     struct losses lost; /* stays with the averages: through saves and loads, until a full reset */
+    /* Random, and the same in every part of a sharded run that may be read together; else 0. */
+    uint64_t cohort;
 };
 
 void schedule_init(struct schedule *schedule, const struct averages *averages);

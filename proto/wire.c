@@ -261,6 +261,7 @@ Polyak__Schedule wire_from_schedule(const struct schedule *schedule, const struc
     message.lost = schedule->lost.count;
     message.first_lost = schedule->lost.first_step;
     message.last_lost = schedule->lost.last_step;
+    message.cohort = schedule->cohort;
     return message;
 }
 
@@ -278,6 +279,7 @@ enum status wire_to_schedule(struct schedule *schedule, const Polyak__Schedule *
         .skipped = message->skipped,
         .rejected = message->rejected,
         .lost = {message->lost, message->first_lost, message->last_lost},
+        .cohort = message->cohort,
     };
     memcpy(schedule->origin, message->origin, averages->count * sizeof(int64_t));
     return schedule_check(schedule, averages, err);

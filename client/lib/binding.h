@@ -30,6 +30,13 @@ enum polyak_status polyak_snapshot_commit(struct polyak_run *run);
  * with none open. */
 void polyak_snapshot_reject(struct polyak_run *run);
 void polyak_snapshot_cancel(struct polyak_run *run);
+/* Counts it as skipped, since another rank had no slot. Accepts a run with none open. */
+void polyak_snapshot_skip(struct polyak_run *run);
+
+/* The last step that was offered, and the token that marks the parts of a sharded run as one job's. */
+void polyak_run_position(struct polyak_run *run, int64_t *step, uint64_t *cohort);
+/* Flushes, and sets that token. Readers put together only parts that have the same. */
+enum polyak_status polyak_run_join(struct polyak_run *run, uint64_t cohort);
 
 /* The first and the last step that was committed and is not known to be folded; false if there is none. */
 bool polyak_run_unfolded(struct polyak_run *run, int64_t *first, int64_t *last);

@@ -204,6 +204,22 @@ enum polyak_status polyak_run_flush(struct polyak_run *run)
     return api_result(status);
 }
 
+void polyak_run_position(struct polyak_run *run, int64_t *step, uint64_t *cohort)
+{
+    pthread_mutex_lock(&run->link->lock);
+    *step = run->schedule.step;
+    *cohort = run->schedule.cohort;
+    pthread_mutex_unlock(&run->link->lock);
+}
+
+enum polyak_status polyak_run_join(struct polyak_run *run, uint64_t cohort)
+{
+    pthread_mutex_lock(&run->link->lock);
+    run->schedule.cohort = cohort;
+    pthread_mutex_unlock(&run->link->lock);
+    return polyak_run_flush(run);
+}
+
 /* `asked` tells whether it came as far as the request to close. */
 static enum status close_run(struct polyak_run *run, bool *asked, struct error *err)
 {

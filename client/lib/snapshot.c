@@ -52,6 +52,12 @@ static void pass_over_locked(struct polyak_run *run, const struct schedule *sche
     run->unreported = true;
 }
 
+static void skip(struct slot *slot)
+{
+    slot->schedule.owed = slot->due;
+    slot->schedule.skipped++;
+}
+
 static enum status begin_locked(struct polyak_run *run, int64_t step, struct patience *patience,
                                 struct error *err)
 {
@@ -73,8 +79,7 @@ static enum status begin_locked(struct polyak_run *run, int64_t step, struct pat
             return STATUS_OK;
         }
         if (run->skips && !planned.seed && (status == STATUS_OK || status == STATUS_DISCONNECTED)) {
-            planned.schedule.owed = planned.due;
-            planned.schedule.skipped++;
+            skip(&planned);
             break;
         }
         TRY(status);
@@ -164,6 +169,7 @@ static enum status check(const struct polyak_run *run, struct error *err)
 enum ending {
     END_COMMIT,
     END_REJECT,
+    END_SKIP,
     END_CANCEL
 };
 
@@ -193,6 +199,9 @@ static void end(struct polyak_run *run, enum ending ending)
         keeper_queue_locked(slot);
     } else if (ending == END_REJECT && !slot->seed) {
         slot->schedule.rejected++;
+        pass_over_locked(run, &slot->schedule);
+    } else if (ending == END_SKIP && !slot->seed) {
+        skip(slot);
         pass_over_locked(run, &slot->schedule);
     }
     pthread_mutex_unlock(&run->link->lock);
@@ -309,4 +318,9 @@ void polyak_snapshot_reject(struct polyak_run *run)
 void polyak_snapshot_cancel(struct polyak_run *run)
 {
     end(run, END_CANCEL);
+}
+
+void polyak_snapshot_skip(struct polyak_run *run)
+{
+    end(run, END_SKIP);
 }

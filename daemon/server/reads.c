@@ -118,6 +118,7 @@ static void serve(struct session *session, struct read *read, struct run *run, s
     label.table = run->state.book.run_id;
     label.wide = run->averages.items[version->key.average].rule.wide;
     label.lost = run->state.book.ledger.schedule.lost.count;
+    label.cohort = run->state.book.ledger.schedule.cohort;
     label.segment = version->segment.id;
     label.generation = version->generation;
     Polyak__Reply reply = reply_for(NULL);

@@ -172,6 +172,8 @@ json_t *checkpoint_describe(const char *name, const char *owner, const struct st
                         "timeline", (json_int_t)book->timeline, "closed", (int)book->closed, "skipped",
                         (json_int_t)book->ledger.schedule.skipped, "rejected",
                         (json_int_t)book->ledger.schedule.rejected, "tensors", tensors));
+    if (book->ledger.schedule.cohort)
+        jsonx_put(&body, "cohort", json_string(digest_text(book->ledger.schedule.cohort).chars));
     return body;
 }
 
@@ -247,6 +249,8 @@ enum status stored_run_init(struct stored_run *stored, json_t *body, struct erro
     book->has_once = json_object_get(body, "once") || placement_of_once(&stored->layout).bytes == 0;
     book->ledger.schedule.skipped = (uint64_t)skipped;
     book->ledger.schedule.rejected = (uint64_t)rejected;
+    const char *cohort = json_string_value(json_object_get(body, "cohort"));
+    book->ledger.schedule.cohort = cohort ? strtoull(cohort, NULL, 16) : 0;
     return book_check(book, &stored->averages, err);
 }
 
