@@ -38,6 +38,13 @@ void polyak_run_position(struct polyak_run *run, int64_t *step, uint64_t *cohort
 /* Flushes, and sets that token. Readers put together only parts that have the same. */
 enum polyak_status polyak_run_join(struct polyak_run *run, uint64_t cohort);
 
+/* While `on`, loads and resets make every check that needs no daemon, and change nothing. */
+void polyak_run_rehearse(struct polyak_run *run, bool on);
+/* Waits until the daemon has all that was logged. Any thread, also while a snapshot is open. */
+enum polyak_status polyak_run_send_records(struct polyak_run *run);
+/* What polyak_run_log() would refuse, for a rank whose records another logs. Any thread. */
+enum polyak_status polyak_records_check(const struct polyak_record *records, size_t count);
+
 /* The first and the last step that was committed and is not known to be folded; false if there is none. */
 bool polyak_run_unfolded(struct polyak_run *run, int64_t *first, int64_t *last);
 

@@ -61,6 +61,7 @@ struct polyak_run {
     /* As of the last run_sync(). */
     uint64_t synced_timeline, synced_session, synced_fallbacks;
     bool needs_seed, needs_once, meters_ended, closed;
+    bool rehearsing;
 
     /* Guarded by the link's lock. */
     bool shared;  /* the slots are the daemon's own memory */

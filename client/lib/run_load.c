@@ -254,7 +254,8 @@ static enum status carry_out(struct polyak_run *run, const struct order *order, 
     WITH_RETRIES(run, status, attempt(run, order, err));
     TRY(status);
     /* Whatever a load brings, the averages no longer start from the weights at attach. */
-    *(order->once ? &run->needs_once : &run->needs_seed) = false;
+    if (!run->rehearsing)
+        *(order->once ? &run->needs_once : &run->needs_seed) = false;
     return STATUS_OK;
 }
 

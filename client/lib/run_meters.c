@@ -53,6 +53,28 @@ enum polyak_status polyak_run_log(struct polyak_run *run, const struct polyak_re
     return dropped ? POLYAK_NO_MEMORY : api_result(status);
 }
 
+static enum status check_records(const struct polyak_record *records, size_t count, struct error *err)
+{
+    for (const struct polyak_record *record = records; record < records + count; record++) {
+        char *name = (char *)record->meter;
+        if (record == records || name != record[-1].meter)
+            TRY(name_check("a meter", name, err));
+        TRY(event_check(&(struct event){EVENT_RECORD, 0, record->value, record->n}, &name, 1, err));
+    }
+    return STATUS_OK;
+}
+
+enum polyak_status polyak_records_check(const struct polyak_record *records, size_t count)
+{
+    return api_result(check_records(records, count, api_error()));
+}
+
+enum polyak_status polyak_run_send_records(struct polyak_run *run)
+{
+    struct patience patience = patience_start(run->client->timeout_ms, NULL);
+    return api_result(recorder_drain(run, &patience, api_error()));
+}
+
 static enum status add_event(struct polyak_run *run, enum event_kind kind, const char *subject,
                              struct error *err)
 {

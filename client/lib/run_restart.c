@@ -74,6 +74,8 @@ enum status run_restart(struct polyak_run *run, struct restart *restart, struct 
     struct call call = {0};
     struct ledger echoed;
     bool loads = restart->upload_count > 0 || restart->meters;
+    if (run->rehearsing)
+        return STATUS_OK;
     restart->timeline = run->synced_timeline;
     enum status status = loads ? overwrite(run, restart, patience, err) : STATUS_OK;
     if (status == STATUS_OK)
@@ -113,4 +115,9 @@ enum polyak_status polyak_run_reset(struct polyak_run *run, const char *average,
     enum status status;
     WITH_RETRIES(run, status, reset(run, average, keep, api_error()));
     return api_result(status);
+}
+
+void polyak_run_rehearse(struct polyak_run *run, bool on)
+{
+    run->rehearsing = on;
 }

@@ -4,6 +4,7 @@ A trainer calls `attach`, and an evaluator `connect`.
 """
 
 from ._accuracy import accuracy
+from ._attach import attach
 from ._client import Sidecar
 from ._connection import Connection, connect
 from ._errors import (
@@ -25,7 +26,7 @@ from ._errors import (
 from ._meters import Meter
 from ._native import release as _release
 from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PowerEMA, Rule
-from ._run import Run, attach
+from ._run import Run
 from ._versions import Version
 
 __version__ = _release()

@@ -23,6 +23,8 @@ from ._errors import InvalidError, warn
 from ._native import lib
 
 Mode = Literal["train", "val", "calib"]
+#: Each meter's name, its samples, and the weight of each.
+Records = list[tuple[bytes, list[float], float]]
 #: Operations that may wait behind a value that is still on a GPU. No GPU runs this far behind its host.
 _MAX_DEFERRED = 4096
 _PRINT_SECONDS = 0.1
@@ -140,8 +142,13 @@ def _single(name: str, captured: Any) -> float:
     return values[0]
 
 
-def _pack(name: int, values: list[float], n: float) -> bytes:
-    return b"".join(map(_RECORD.pack, itertools.repeat(name), values, itertools.repeat(n)))
+def call_with_records(function: Callable[..., int], records: Records, *leading: object) -> int:
+    names = [ctypes.create_string_buffer(name) for name, _, _ in records]
+    packed = b"".join(
+        b"".join(map(_RECORD.pack, itertools.repeat(ctypes.addressof(name)), values, itertools.repeat(n)))
+        for name, (_, values, n) in zip(names, records, strict=True)
+    )
+    return function(*leading, packed, len(packed) // _RECORD.size)
 
 
 class Recorder:
@@ -202,21 +209,23 @@ class Recorder:
             value, count = (
                 (value[0], _capture(name, value[1], events)) if isinstance(value, tuple) else (value, shared)
             )
-            text = ctypes.create_string_buffer(_native.text(name, "a meter's name"))
-            entries.append((name, text, _capture(name, value, events), count))
+            entries.append((name, _native.text(name, "a meter's name"), _capture(name, value, events), count))
+        self._submit(
+            events,
+            lambda: self.put_records(
+                [(text, _flatten(value), _single(name, count)) for name, text, value, count in entries]
+            ),
+        )
 
-        def operation() -> int:
-            records = b"".join(
-                _pack(ctypes.addressof(text), _flatten(value), _single(name, count))
-                for name, text, value, count in entries
-            )
-            return int(lib.polyak_run_log(self._handle, records, len(records) // _RECORD.size))
-
-        self._submit(events, operation)
-
-    def mark(self, function: Callable[..., int], *arguments: bytes) -> None:
+    def mark(self, kind: str, *arguments: bytes) -> None:
         """The end of an iteration or the like, in order with the records."""
-        self._submit([], lambda: function(self._handle, *arguments))
+        self._submit([], lambda: self.put_mark(kind, *arguments))
+
+    def put_records(self, records: Records) -> int:
+        return call_with_records(lib.polyak_run_log, records, self._handle)
+
+    def put_mark(self, kind: str, *arguments: bytes) -> int:
+        return int(getattr(lib, "polyak_run_" + kind)(self._handle, *arguments))
 
     def add_stall(self, seconds: float) -> None:
         lib.polyak_run_add_stall(self._handle, round(seconds * 1e6))

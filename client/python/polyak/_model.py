@@ -1,14 +1,17 @@
 """The user's model as a fixed list of named tensors, each with a role, whose storage is looked up afresh."""
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from ctypes import c_int64
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
-from . import _arrays, _native
+from . import _arrays, _native, _shards
 from ._arrays import Array
 from ._errors import InvalidError, MismatchError, some_names, warn
+from ._shards import Shard
 
 if TYPE_CHECKING:
     from ._modules import Place
@@ -33,7 +36,7 @@ class Source:
             )
 
     def entries(self) -> dict[str, Any]:
-        """Everything in the model now, tensors or not."""
+        """Everything in the model now, tensors or not. FSDP2 reshards when it is asked for them."""
         if not self.is_module:
             return dict(self.model)
         from . import _modules
@@ -43,6 +46,12 @@ class Source:
         if entries.keys() != self.places.keys():
             self.places = {key: _modules.locate(model, key) for key in entries}
         return {self.places[key].name: value for key, value in entries.items()}
+
+    def local_tensors(self) -> dict[str, Array]:
+        """The tensors, with this rank's shard in place of each DTensor."""
+        return {
+            name: _shards.local(value) for name, value in self.entries().items() if _arrays.is_array(value)
+        }
 
     def own_places(self, tensors: Mapping[str, Array]) -> dict[str, "Place"]:
         """The places of parameters and buffers, by name. Any other tensor is treated like one in a dict."""
@@ -89,9 +98,10 @@ class Entry:
     name: str
     role: str
     dtype: Any
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the values that are here
     owner: int  # the entry that it is tied to, or itself
     written_in_forward: bool
+    shard: Shard | None  # for a DTensor
 
 
 @dataclass(frozen=True)
@@ -148,6 +158,7 @@ class Model:
         tensors = {name: value for name, value in found.items() if _arrays.is_array(value)}
         self._add(tensors, policy)
         self.skipped = self._known - {entry.name for entry in self.entries}
+        self.elsewhere: set[str] = set()  # sent by another rank
         self.is_torch = any(map(_arrays.is_torch, tensors.values()))
         if others := [name for name in found if name not in tensors]:
             warn(f"these entries are no tensors, and the averages will lack them: {some_names(others)}")
@@ -157,8 +168,9 @@ class Model:
 
     def _add(self, tensors: dict[str, Array], policy: Policy) -> None:
         places = self.source.own_places(tensors)
+        held = {name: _shards.local(tensor) for name, tensor in tensors.items()}
         groups: dict[object, list[str]] = {}
-        for name, tensor in tensors.items():
+        for name, tensor in held.items():
             _native.text(name, "a tensor's name")
             if policy.named_role(name) != "skip":
                 check_tensor(name, tensor)
@@ -169,10 +181,13 @@ class Model:
         owners: dict[object, int] = {}
         for name, role in ((name, roles.get(name, "skip")) for name in tensors):
             if role != "skip":
-                tensor, key = tensors[name], _arrays.identity(tensors[name])
+                tensor, key = held[name], _arrays.identity(held[name])
                 rewritten = any(places[tied].is_written_in_forward for tied in groups[key] if tied in places)
                 owner = owners.setdefault(key, len(self.entries))
-                self.entries.append(Entry(name, role, tensor.dtype, tuple(tensor.shape), owner, rewritten))
+                shard = None if tensor is tensors[name] else _shards.locate(name, tensors[name])
+                self.entries.append(
+                    Entry(name, role, tensor.dtype, tuple(tensor.shape), owner, rewritten, shard)
+                )
         self._warn_about_frozen(tensors, policy)
 
     def _role(
@@ -207,6 +222,15 @@ class Model:
                 "pass frozen='once', or frozen='skip' to leave them out"
             )
 
+    def part(self, names: Collection[str]) -> "Model":
+        """The same model, with only the entries that one rank sends. Tied ones must stay together."""
+        kept = [index for index, entry in enumerate(self.entries) if entry.name in names]
+        moved = {index: position for position, index in enumerate(kept)}
+        part = copy.copy(self)
+        part.entries = [replace(self.entries[i], owner=moved[self.entries[i].owner]) for i in kept]
+        part.elsewhere = {entry.name for entry in self.entries if entry.name not in names}
+        return part
+
     def knows(self, name: str) -> bool:
         return name in self._known
 
@@ -221,7 +245,7 @@ class Model:
                     f"tensor {name!r} was frozen at attach and is now trained; attach with frozen='average', "
                     f"or with roles={{{name!r}: 'average'}}"
                 )
-        live = [found[entry.name] for entry in self.entries]
+        live = [_shards.local(found[e.name]) if e.shard else found[e.name] for e in self.entries]
         for entry, tensor in zip(self.entries, live, strict=True):
             if not _arrays.is_array(tensor) or tensor.dtype != entry.dtype or tensor.shape != entry.shape:
                 raise MismatchError(_describe_change(entry, tensor))
@@ -257,6 +281,10 @@ class Model:
             )
             for index, (entry, tensor) in enumerate(zip(self.entries, self.lookup(), strict=True))
         ]
+        for entry, tensor in zip(self.entries, described, strict=True):
+            if entry.shard:
+                tensor.global_shape = _native.array(c_int64, entry.shard.whole)
+                tensor.offset = _native.array(c_int64, entry.shard.offset)
         return _native.array(_native.Tensor, described)
 
 

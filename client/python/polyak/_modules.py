@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import _shards
 from ._errors import InvalidError
 
 # By class name, so that nothing has to be imported; a real child that is called `module` is left alone.
@@ -79,7 +80,7 @@ def check_whole(model: nn.Module) -> None:
     for module in model.modules():
         if type(module).__name__ == "FullyShardedDataParallel":
             raise InvalidError(
-                "the model uses FSDP1, whose flat parameters cannot be averaged; attach an unsharded model"
+                "the model uses FSDP1, whose flat parameters cannot be averaged; use FSDP2 (fully_shard)"
             )
 
 
@@ -99,11 +100,11 @@ def check_tensor(name: str, tensor: Any) -> None:
     elif hasattr(tensor, "ds_shape"):
         problem = "is a placeholder of DeepSpeed ZeRO-3; use stage 1 or 2"
     elif getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False):
-        problem = "is a flat parameter of FSDP1; attach an unsharded model"
+        problem = "is a flat parameter of FSDP1; use FSDP2 (fully_shard)"
     elif tensor.is_meta:
         problem = "is on the meta device; materialise the model before attach"
     elif _is_wrapper(tensor):
-        problem = f"is a {type(tensor).__name__}, without plain storage; unshard it, or skip it with roles="
+        problem = f"is a {type(tensor).__name__}, without plain storage; skip it with roles="
     elif tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         problem = "is sparse, nested or quantized; skip it with roles="
     elif (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -114,5 +115,5 @@ def check_tensor(name: str, tensor: Any) -> None:
 
 def own_memory(model: nn.Module) -> set[int]:
     """The storages of the model's parameters and buffers; a state_dict hook may hand out others."""
-    tensors = (*model.parameters(), *model.buffers())
+    tensors = map(_shards.local, (*model.parameters(), *model.buffers()))
     return {tensor.untyped_storage().data_ptr() for tensor in tensors if has_storage(tensor)}

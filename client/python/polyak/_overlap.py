@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _arrays
+from . import _arrays, _shards
 from ._arrays import Array
 from ._copies import Copy, device_digest
 from ._devices import streamed_device
@@ -40,11 +40,11 @@ def stepped_memory(optimizer: Any) -> set[int]:
     """The addresses of the tensors that an optimizer writes."""
     from ._modules import has_storage
 
-    tensors = (tensor for group in optimizer.param_groups for tensor in group["params"])
+    tensors = (_shards.local(tensor) for group in optimizer.param_groups for tensor in group["params"])
     return {tensor.data_ptr() for tensor in tensors if has_storage(tensor)}
 
 
-def _digest(tensors: Sequence[Array]) -> object:
+def digest(tensors: Sequence[Array]) -> object:
     devices = dict.fromkeys(tensor.device for tensor in tensors if not tensor.is_cpu)
     sums = [
         device_digest([tensor for tensor in tensors if tensor.device == device]).tolist()
@@ -105,7 +105,7 @@ class Overlap:
 
     def begin_probe(self, tensors: list[Array]) -> None:
         if self._probing:
-            self._probe = (tensors, _digest(tensors))
+            self._probe = (tensors, digest(tensors))
 
     def forget_probe(self) -> None:
         """For when Polyak itself, or a load, is about to write to the model."""
@@ -113,7 +113,7 @@ class Overlap:
 
     def _end_probe(self, reason_if_changed: str) -> bool:
         probe, self._probe = self._probe, None
-        if probe and _digest(probe[0]) != probe[1]:
+        if probe and digest(probe[0]) != probe[1]:
             self.turn_off(reason_if_changed)
             return False
         return probe is not None

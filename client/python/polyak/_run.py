@@ -1,21 +1,16 @@
-"""The trainer's side: `attach` and `Run`."""
+"""The trainer's side: `Run`."""
 
 import contextlib
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from ctypes import c_char_p
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _native, _states, _versions
-from ._client import Client, Sidecar
+from . import _arrays, _native, _operations, _shards, _versions
 from ._errors import Error, InvalidError, NoValueError, warn
 from ._meters import Recorder
-from ._model import Model, Policy
-from ._native import lib
-from ._overlap import Overlap
-from ._rules import Rule, rule_text
+from ._model import Model
 from ._run_meters import RunMeters
 from ._swap import Swap
 from ._versions import Version
@@ -28,8 +23,14 @@ T = TypeVar("T")
 Path = str | os.PathLike[str]
 
 
-def _average(name: object) -> bytes:
-    return _native.text(name, "an average's name")
+def _dtype(dtype: object) -> str | None:
+    return None if dtype is None else _arrays.dtype_name(dtype)
+
+
+def _path(path: Path) -> bytes:
+    """From the root, since another rank may be the one to open it."""
+    given = _native.path(path)
+    return given if not given or os.path.isabs(given) else os.path.join(os.getcwdb(), given)
 
 
 def _end(writer: Writer) -> None:
@@ -40,11 +41,14 @@ def _end(writer: Writer) -> None:
 class Run(RunMeters):
     """One training job's averages and meters. Made by `attach`. Every read flushes first."""
 
-    def __init__(self, writer: Writer, name: str) -> None:
-        self._writer, self._client, self._model = writer, writer.client, writer.model
+    #: Whether each rank holds only a part of the averages, so that reads and saves are collective.
+    sharded = False
+
+    def __init__(self, writer: Writer, model: Model, name: str, recorder: Recorder) -> None:
+        self._writer, self._client, self._model = writer, writer.client, model
         self._name = name
-        self._swap = Swap(writer.model)
-        self._recorder = writer.recorder = Recorder(writer.handle)
+        self._swap = Swap(model)
+        self._recorder = writer.recorder = recorder
         writer.overlap.on_stall = self._recorder.add_stall
         self._warned_empty: set[str] = set()
         weakref.finalize(self, _end, writer).atexit = False
@@ -72,14 +76,23 @@ class Run(RunMeters):
                 raise
             warn(f"closing run {self.name!r} failed too: {error}")
 
-    def _call(self, work: Callable[[Any], T]) -> T:
-        """Runs `work` with the C handle, on the client's thread."""
-        self._writer.wait()
+    def _call(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """Carries out one of `_operations` in this process."""
+        writer = self._writer
+        writer.wait()
         self._recorder.settle()
-        result = self._client.call(lambda: self._writer.perform(work))
+        result = writer.call(operation, *arguments)
         self._recorder.print_reports()
-        self._writer.report()
+        writer.report()
         return result
+
+    # With several ranks, these two decide which of them carries an operation out.
+
+    def _ask(self, operation: Callable[..., T], *arguments: Any) -> T:
+        return self._call(operation, *arguments)
+
+    def _change(self, operation: Callable[..., None], *arguments: Any) -> None:
+        self._call(operation, *arguments)
 
     # Offering weights
 
@@ -97,21 +110,15 @@ class Run(RunMeters):
 
     def flush(self) -> None:
         """Returns when all that was offered is folded in."""
-        self._call(lib.polyak_run_flush)
+        self._ask(_operations.flush)
 
     def reset(self, average: str | None = None, keep: bool = False) -> None:
         """Restarts one average's clock, or all. With `keep`, the present value counts as the first sample."""
-        self._call(
-            lambda run: lib.polyak_run_reset(run, None if average is None else _average(average), keep)
-        )
+        self._change(_operations.reset, average, keep)
 
     def status(self) -> dict[str, Any]:
         """The last folded `step`; `skipped`, `rejected` and `lost` snapshots; `overlap`; and more."""
-        status = self._call(lambda run: _native.call_for_json(lib.polyak_run_status, run))
-        overlap = self._writer.overlap
-        status["overlap"] = {"mode": "overlap" if overlap.on else "blocking", "reason": overlap.reason}
-        status["pinned"] = self._writer.devices.pinned
-        return status
+        return self._ask(_operations.status)
 
     def close(self) -> None:
         """Restores the live weights, flushes, lets watchers have the final version, and ends a private
@@ -125,47 +132,31 @@ class Run(RunMeters):
 
     # Reading averages
 
-    def _with_version(self, average: str, dtype: object, use: Callable[[Any], T]) -> T:
-        arguments = (self.name.encode(), _average(average), _versions.fetch_options(dtype))
+    def _fetch(self, average: str, dtype: str | None, as_torch: bool, with_once: bool = True) -> Version:
+        return self._ask(_operations.fetch, average, dtype, as_torch, with_once)
 
-        def work(run: Any) -> T:
-            self._writer.refresh_once()
-            lib.polyak_run_flush(run)
-            with _versions.opened(lib.polyak_fetch, self._client.handle, *arguments) as version:
-                return use(version)
-
-        return self._call(work)
+    def _export(self, average: str, dtype: str | None, path: bytes) -> None:
+        self._ask(_operations.export, average, dtype, path)
 
     def fetch(self, average: str, dtype: object = None) -> Version:
         """The average in the model's dtypes, or with the floats as `dtype`."""
-        return self._with_version(
-            average, dtype, lambda version: _versions.read(version, self._model.is_torch)
-        )
+        return self._fetch(average, _dtype(dtype), self._model.is_torch)
 
     def export(self, average: str, path: Path, dtype: object = None) -> None:
         """Writes the average to a safetensors file, atomically."""
-        self._call(lambda _: self._writer.check_once())
-        self._with_version(
-            average, dtype, lambda version: lib.polyak_version_export(version, _native.path(path))
-        )
+        self._export(average, _dtype(dtype), _path(path))
 
     def load_into(self, model: Any, average: str) -> int:
         """Copies the average into a model for good, and returns its step."""
         self._swap.check_free_to_load(model)
         self.wait()
-
-        def fetch(dtype: str | None, as_torch: bool) -> Version:
-            return self._with_version(average, dtype, lambda version: _versions.read(version, as_torch))
-
-        return _versions.load_into(model, fetch)
+        return _versions.load_into(model, lambda dtype, as_torch: self._fetch(average, dtype, as_torch))
 
     # Swapping
 
     def _apply(self, average: str, nested: bool) -> int | None:
         try:
-            version = self._with_version(
-                average, None, lambda v: _versions.read(v, self._model.is_torch, False)
-            )
+            version = self._fetch(average, None, self._model.is_torch, with_once=False)
         except NoValueError as error:
             if self.status()["state"] == "loading":
                 raise
@@ -174,7 +165,7 @@ class Run(RunMeters):
                 self._warned_empty.add(average)
                 warn(f"{error}; the model keeps its live weights")
             return None
-        self._swap.apply(version.tensors, nested)
+        self._swap.apply({name: _shards.local(t) for name, t in version.tensors.items()}, nested)
         return version.step
 
     def apply(self, average: str) -> int | None:
@@ -199,7 +190,7 @@ class Run(RunMeters):
         """A module around the model whose `eval()` applies the average and whose `train()` restores."""
         if not self._model.source.is_module:
             raise InvalidError("swap_on_eval needs a torch.nn.Module; with a dict, use applied")
-        if average not in self._average_names():
+        if average not in self._ask(_operations.average_names):
             self.fetch(average)  # raises, with the names that there are
         from ._swap_module import SwapOnEval
 
@@ -207,151 +198,30 @@ class Run(RunMeters):
 
     # Saving and loading
 
-    def _average_names(self) -> list[str]:
-        self.flush()
-        return list(self.status()["averages"])
-
     def state_dict(self) -> dict[str, Any]:
         """All averages, clocks and meters, for the trainer's checkpoint."""
-        names = self._average_names()
+        return self._ask(_operations.state_dict)
 
-        def work(run: Any) -> dict[str, Any]:
-            self._writer.check_once()
-            fallbacks, averages = lib.polyak_run_fallbacks(run), {}
-            for name in names:
-                with _versions.opened(lib.polyak_run_state, run, name.encode()) as version:
-                    averages[name] = _versions.read(version, self._model.is_torch).tensors
-            state = {"clocks": _native.call_for_text(lib.polyak_run_clocks, run), "averages": averages}
-            # A daemon that fell back on a checkpoint meanwhile has given parts of two states.
-            return state if lib.polyak_run_fallbacks(run) == fallbacks else work(run)
-
-        return self._call(work)
-
-    def _load(self, load: Callable[[Any], object]) -> None:
-        self.wait()
-
-        def work(run: Any) -> None:
-            fallbacks = lib.polyak_run_fallbacks(run)
-            self._writer.send_once()
-            try:
-                load(run)
-            except InvalidError:
-                # The frozen tensors may have gone with a daemon in between.
-                if lib.polyak_run_fallbacks(run) == fallbacks:
-                    raise
-                work(run)
-
-        self._call(work)
+    def _load(self, operation: Callable[..., None], *arguments: Any) -> None:
+        self._writer.overlap.forget_probe()
+        self._change(operation, *arguments)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Rewinds to a state. Without `strict`, averages match by name and new ones start now."""
-        clocks, values = _states.split_state_dict(state)
-        self._load(
-            lambda run: lib.polyak_run_load_state(
-                run, clocks, _native.array(_native.Values, values), len(values), strict
-            )
-        )
+        self._load(_operations.load_state_dict, state, strict)
 
     def save(self, dir: Path) -> None:
         """Streams what `state_dict` holds into a folder, without a second copy in memory."""
-        self._call(lambda _: self._writer.check_once())
-        self._call(lambda run: lib.polyak_run_save(run, _native.path(dir)))
+        self._ask(_operations.save, _path(dir))
 
     def load(self, dir: Path, strict: bool = True) -> None:
         """`load_state_dict` for a folder from `save`."""
-        self._load(lambda run: lib.polyak_run_load(run, _native.path(dir), strict))
-
-    def _adopt(self, tensors: Mapping[str, Any], step: int, rules: list[bytes] | None = None) -> None:
-        values = [
-            _states.Values(name, _states.complete(self._model, given)) for name, given in tensors.items()
-        ]
-        texts = None if rules is None else _native.array(c_char_p, rules)
-        step = _native.step(step)
-        self._load(
-            lambda run: lib.polyak_run_adopt(
-                run, _native.array(_native.Values, values), texts, len(values), step
-            )
-        )
+        self._load(_operations.load, _path(dir), strict)
 
     def set(self, average: str, tensors: Any, step: int) -> None:
         """Takes over an average that was kept elsewhere up to `step`: a dict of tensors, or a module."""
-        self._adopt({average: tensors}, step)
+        self._load(_operations.set, average, tensors, step)
 
     def load_open_lm(self, checkpoint: Mapping[str, Any]) -> None:
         """Takes over every average from an open_lm checkpoint, which has each averager under its name."""
-        self._adopt(*_states.read_open_lm(checkpoint, self._average_names()))
-
-
-def _run_options(
-    model: Model, averages: object, name: str | None, slots: int, on_busy: str
-) -> _native.RunOptions:
-    options = _native.RunOptions(
-        name=None if name is None else _native.text(name, "a run's name"),
-        tensors=model.describe(),
-        tensor_count=len(model.entries),
-        slots=_native.whole(slots, "slots", 1, 2**31),
-        skip_when_busy=_native.choice(on_busy, "on_busy", ("block", "skip")) == "skip",
-    )
-    if isinstance(averages, str):
-        options.shorthand = _native.text(averages, "averages")
-    elif isinstance(averages, Mapping):
-        rules = [
-            _native.Average(name=_average(key), rule=_native.text(rule_text(key, rule), "a rule"))
-            for key, rule in averages.items()
-        ]
-        options.averages, options.average_count = _native.array(_native.Average, rules), len(rules)
-    else:
-        raise InvalidError(
-            f"averages must be a dict such as {{'ema': polyak.EMA(0.999)}}, not {averages!r:.80}"
-        )
-    return options
-
-
-def attach(
-    model: Any,
-    averages: Mapping[str, Rule] | str,
-    *,
-    name: str | None = None,
-    endpoint: str | Sidecar | None = None,
-    key: Path | None = None,
-    optimizer: Any = None,
-    buffers: Literal["auto", "copy", "average", "skip"] = "auto",
-    frozen: Literal["copy", "once", "average", "skip"] = "copy",
-    roles: Mapping[str, Literal["average", "copy", "skip"]] | None = None,
-    slots: int = 2,
-    on_busy: Literal["block", "skip"] = "block",
-    log_every: int = 1,
-    timeout: float = 60,
-) -> Run:
-    """Starts averaging a model.
-
-    model: a torch.nn.Module, or a dict of names to torch tensors or numpy arrays.
-    averages: a dict of names to rules, or a shorthand such as "ema_0.999,poly_08_100".
-    name: the run's name, for evaluators; made up if absent.
-    endpoint: "ipc://PATH", "tcp://HOST:PORT" or a `Sidecar`; else $POLYAK_ENDPOINT, else `Sidecar()`.
-    key: the .key file for a protected TCP endpoint; else $POLYAK_KEY.
-    optimizer: one or a list; lets the copy overlap the next forward and backward pass.
-    buffers: what to do with float buffers; "auto" averages norm statistics and copies the rest.
-    frozen: what to do with parameters without requires_grad; "once" promises that they never change.
-    roles: glob patterns of names to roles. The first match wins, also over `buffers` and `frozen`.
-    slots: snapshots that may be in flight.
-    on_busy: with no free slot or no daemon, "block", or "skip" the snapshot and count it.
-    log_every: iterations in one window of a meter.
-    timeout: seconds without progress before a wait raises.
-    """
-    described = Model(
-        model, Policy(buffers, frozen, {} if roles is None else roles, isinstance(averages, str))
-    )
-    options = _run_options(described, averages, name, slots, on_busy)
-    options.log_every = _native.whole(log_every, "log_every", 1, 2**53)
-    overlap = Overlap(optimizer)
-    if endpoint is None:
-        endpoint = os.environ.get("POLYAK_ENDPOINT") or Sidecar()
-    writer = Writer(Client(endpoint, timeout, key), described, overlap)
-    try:
-        run = Run(writer, writer.client.call(lambda: writer.attach(options)))
-        overlap.install()
-    except BaseException:
-        writer.client.close()
-        raise
-    return run
+        self._load(_operations.load_open_lm, checkpoint)

@@ -3,44 +3,40 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TextIO, TypeVar
 
-from . import _meters, _native
+from . import _meters, _native, _operations
 from ._client import Client
 from ._meters import Meter, Mode, Recorder
-from ._native import lib
 
 T = TypeVar("T")
 
 
 class RunMeters:
-    _name: str
     _client: Client
     _recorder: Recorder
 
-    def _call(self, work: Callable[[Any], T]) -> T:
+    def _ask(self, operation: Callable[..., T], *arguments: Any) -> T:
         raise NotImplementedError
 
     def meter(self, name: str, meter: str | Meter = "perf") -> None:
         """Registers a meter: "perf", "loss", "accuracy", "lr", "p95", "p99", "p100", or a `Meter`."""
-        described = _meters.describe(name, meter)
-        self._call(lambda run: lib.polyak_run_meter(run, described))
+        self._ask(_operations.meter, name, meter)
 
     def training_meters(self) -> None:
         """Registers the ready set for training: loss, throughputs, times, learning rate and gradient
         scale."""
-        self._call(lib.polyak_run_training_meters)
+        self._ask(_operations.training_meters)
 
     def validation_meters(self, topk: int = 5) -> None:
         """Registers the ready set for validation: top-1, top-k, loss, throughput and latencies."""
-        topk = _native.whole(topk, "topk", 1, 2**31)
-        self._call(lambda run: lib.polyak_run_validation_meters(run, topk))
+        self._ask(_operations.validation_meters, _native.whole(topk, "topk", 1, 2**31))
 
-    def _mark(self, function: Callable[..., int], *arguments: bytes) -> None:
+    def _mark(self, kind: str, *arguments: bytes) -> None:
         self._client.check_usable()
-        self._recorder.mark(function, *arguments)
+        self._recorder.mark(kind, *arguments)
 
     def reset_meter(self, name: str) -> None:
         """Empties a meter at all three levels."""
-        self._mark(lib.polyak_run_reset_meter, _native.text(name, "a meter's name"))
+        self._mark("reset_meter", _native.text(name, "a meter's name"))
 
     def log(self, values: Mapping[str, Any], n: Any = 1) -> None:
         """Records a number, a `(value, n)` tuple or a list of samples under each name. It never waits."""
@@ -49,23 +45,20 @@ class RunMeters:
 
     def log_parameters(self, parameters: object) -> None:
         """Records the run's hyperparameters: a dict, or an argparse namespace."""
-        text = _meters.parameters_text(parameters)
-        self._call(lambda run: lib.polyak_run_log_parameters(run, text))
+        self._ask(_operations.log_parameters, _meters.parameters_text(parameters))
 
     def end_iteration(self, mode: Mode = "train") -> None:
         """Counts an iteration. Every `log_every`-th reports and closes that mode's iteration level."""
-        self._mark(
-            lib.polyak_run_end_iteration, _native.choice(mode, "mode", ("train", "val", "calib")).encode()
-        )
+        self._mark("end_iteration", _native.choice(mode, "mode", ("train", "val", "calib")).encode())
 
     def end_epoch(self) -> None:
         """Closes the iteration level, then reports and closes the epoch level, of the train and val
         meters."""
-        self._mark(lib.polyak_run_end_epoch)
+        self._mark("end_epoch")
 
     def end_calibration(self) -> None:
         """As `end_epoch`, for the calib meters."""
-        self._mark(lib.polyak_run_end_calibration)
+        self._mark("end_calibration")
 
     def _each(self, iterable: Iterable[T], end: Callable[[], None]) -> Iterator[T]:
         for item in iterable:
@@ -94,9 +87,4 @@ class RunMeters:
     def meters(self) -> dict[str, dict[str, Any]]:
         """Each meter's `iteration`, `epoch`, `run`, `last`, `count` and `nonfinite`, and each series of
         scores."""
-
-        def work(run: Any) -> dict[str, Any]:
-            lib.polyak_run_flush(run)
-            return _native.call_for_json(lib.polyak_meters, self._client.handle, self._name.encode())
-
-        return _meters.by_name(self._call(work))
+        return _meters.by_name(self._ask(_operations.meters))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from ctypes import c_void_p
 from typing import Any
 
-from . import _arrays, _native
+from . import _arrays, _native, _shards
 from ._arrays import Array
 from ._errors import InvalidError, MismatchError
 from ._model import Model, Source, check_tensor
@@ -13,31 +13,33 @@ _WRAPPER_PARTS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Values(_native.Values):
-    """One average's tensors, which it keeps alive."""
+    """The tensors of one average that this rank sends, which it keeps alive."""
 
-    def __init__(self, average: str, tensors: object) -> None:
+    def __init__(self, average: str, tensors: object, model: Model) -> None:
         if not isinstance(tensors, Mapping):
             raise InvalidError(
                 f"the values of average {average!r} must be a dict of tensors, not {tensors!r:.80}"
             )
-        self._held = []
+        shards = {entry.name: entry.shard for entry in model.entries}
+        self._held = {}
         for name, tensor in tensors.items():
             if not _arrays.is_array(tensor):
                 raise InvalidError(
                     f"{name!r} of average {average!r} is no tensor, but a {type(tensor).__name__}"
                 )
-            check_tensor(name, tensor)
-            self._held.append(_arrays.plain(tensor))
-        described = [_arrays.describe(name, tensor) for name, tensor in zip(tensors, self._held, strict=True)]
+            if name not in model.elsewhere:
+                check_tensor(name, _shards.local(tensor))
+                self._held[name] = _arrays.plain(_shards.cut(name, tensor, shards.get(name)))
+        described = [_arrays.describe(name, tensor) for name, tensor in self._held.items()]
         super().__init__(
             average=_native.text(average, "an average's name"),
             tensors=_native.array(_native.Tensor, described),
-            addresses=_native.array(c_void_p, [_arrays.address(tensor) for tensor in self._held]),
+            addresses=_native.array(c_void_p, [_arrays.address(tensor) for tensor in self._held.values()]),
             tensor_count=len(described),
         )
 
 
-def split_state_dict(state: object) -> tuple[bytes, list[Values]]:
+def split_state_dict(state: object, model: Model) -> tuple[bytes, list[Values]]:
     if (
         not isinstance(state, Mapping)
         or "clocks" not in state
@@ -47,7 +49,7 @@ def split_state_dict(state: object) -> tuple[bytes, list[Values]]:
             "the state must come from Run.state_dict(), with 'clocks' and 'averages'; "
             "for a plain dict of weights, use set"
         )
-    values = [Values(name, tensors) for name, tensors in state["averages"].items()]
+    values = [Values(name, tensors, model) for name, tensors in state["averages"].items()]
     return _native.text(state["clocks"], "the state's clocks"), values
 
 
@@ -69,9 +71,11 @@ def complete(model: Model, given: Any) -> dict[str, Array]:
         name: value for name, value in zip(names, found.values(), strict=True) if name not in model.skipped
     }
     present = {entry.owner for entry in model.entries if entry.name in tensors}
-    for entry, live in zip(model.entries, model.lookup(), strict=True):
+    model.lookup()
+    live = model.source.entries()
+    for entry in model.entries:
         if entry.role == "copy" and entry.owner not in present:
-            tensors[entry.name] = live
+            tensors[entry.name] = live[entry.name]
     return tensors
 
 

@@ -52,7 +52,7 @@ class Swap:
         """A load into the applied model, under whatever wrapper, would be undone by the restore."""
         if self._layers:
             applied = set(map(_arrays.identity, self._layers[0].targets.values()))
-            tensors = filter(_arrays.is_array, Source(model).entries().values())
+            tensors = Source(model).local_tensors().values()
             if not applied.isdisjoint(map(_arrays.identity, tensors)):
                 self.check_not_applied("load an average into it for good")
 
@@ -93,12 +93,8 @@ class Swap:
 
     def _write_back(self, layer: _Layer) -> None:
         # Moving a model gives it new buffers, while an optimizer may hold a parameter that was replaced.
-        now = self._model.source.entries()
-        new = {
-            name: now[name]
-            for name, old in layer.targets.items()
-            if _arrays.is_array(now.get(name)) and now[name] is not old
-        }
+        now = self._model.source.local_tensors()
+        new = {name: now[name] for name, old in layer.targets.items() if now.get(name, old) is not old}
         for targets in (layer.targets, new):
             fits = {name: layer.backup[name] for name, t in targets.items() if _fits(t, layer.backup[name])}
             write_all(targets, fits)

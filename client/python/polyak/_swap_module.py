@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from . import _modules
+from . import _modules, _shards
 from ._swap import Swap
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class SwapOnEval(nn.Module):
         for key in [key for key in state if key.startswith(prefix)] if live else []:
             name = _modules.locate(self.module, key.removeprefix(prefix)).name
             if name in live:
-                state[key] = live[name].clone()
+                state[key] = _shards.like(state[key], live[name].clone())
         return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _arrays, _native
+from . import _arrays, _native, _shards
 from ._arrays import Array
 from ._errors import InvalidError, MismatchError, NonFiniteError, some_names, warn
 from ._model import Source, check_tensor
@@ -47,7 +47,7 @@ def opened(function: Callable[..., int], *arguments: Any) -> Iterator[c_void_p]:
         lib.polyak_version_free(handle)
 
 
-def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
+def read(handle: c_void_p, as_torch: bool, with_once: bool = True, shards: bool = False) -> Version:
     tensors: dict[str, Array] = {}
     addresses = (c_void_p * lib.polyak_version_tensor_count(handle))()
     described = _native.Tensor()
@@ -56,7 +56,7 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
         if not described.name or (not with_once and _native.ROLES[described.role] == "once"):
             continue
         name = described.name.decode()
-        if described.global_shape:
+        if described.global_shape and not shards:
             raise InvalidError(f"this daemon holds only a shard of tensor {name!r}")
         if described.tied_to:
             tensors[name] = tensors[described.tied_to.decode()]
@@ -125,7 +125,8 @@ def _converted(name: str, value: Array, target: Array) -> Array:
 def load_into(model: Any, fetch: Callable[[str | None, bool], Version], dtype: object = None) -> int:
     """Fetches a version in the model's precision and copies it in, or changes nothing."""
     source = Source(model)
-    targets = {name: value for name, value in source.entries().items() if _arrays.is_array(value)}
+    found = {name: value for name, value in source.entries().items() if _arrays.is_array(value)}
+    targets = {name: _shards.local(value) for name, value in found.items()}
     kinds = {_arrays.is_torch(tensor) for tensor in targets.values()}
     if len(kinds) != 1:
         raise InvalidError("the model must hold torch tensors or numpy arrays, and not both")
@@ -140,16 +141,19 @@ def load_into(model: Any, fetch: Callable[[str | None, bool], Version], dtype: o
                 f"the model lacks the average's tensor {name!r}; build it as the trainer does"
             )
         check_tensor(name, targets[name])
-        if targets[name].shape != value.shape:
+        if found[name].shape != value.shape:
             raise MismatchError(
                 f"tensor {name!r} has the shape {tuple(value.shape)} in the average and "
-                f"{tuple(targets[name].shape)} in the model; build it as the trainer does"
+                f"{tuple(found[name].shape)} in the model; build it as the trainer does"
             )
-        version.tensors[name] = _converted(name, value, targets[name])
+        shard = _shards.locate(name, found[name]) if _shards.is_dtensor(found[name]) else None
+        version.tensors[name] = _converted(name, _shards.cut(name, value, shard), targets[name])
     source.check_writable({name: targets[name] for name in version.tensors})
     written = {id(targets[name]) for name in version.tensors}
     if left := [
-        name for name, t in targets.items() if id(t) not in written and getattr(t, "requires_grad", False)
+        name
+        for name, t in found.items()
+        if id(targets[name]) not in written and getattr(t, "requires_grad", False)
     ]:
         warn(f"the average lacks these trainable tensors, which keep their values: {some_names(left)}")
     write_all(targets, version.tensors)

@@ -27,10 +27,15 @@ T = TypeVar("T")
 _RACE = "something other than the optimizer wrote to the weights during a copy"
 
 
+def has_crashed() -> bool:
+    """Whether the interpreter is ending because of an exception."""
+    return getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
+
+
 class Writer:
     def __init__(self, client: Client, model: Model, overlap: Overlap) -> None:
         self.client, self.model, self.overlap = client, model, overlap
-        self.handle = c_void_p()
+        self.handle, self.name = c_void_p(), ""
         self.devices = Devices()
         self.recorder: Recorder | None = None
         self._sent = model.indices("average", "copy")
@@ -42,17 +47,25 @@ class Writer:
         self._last: Job[None] | None = None
         self._warnings: collections.deque[str] = collections.deque(maxlen=100)
 
-    def attach(self, options: _native.RunOptions) -> str:
+    def attach(self, options: _native.RunOptions) -> None:
         self.handle = _native.new(lib.polyak_attach, self.client.handle, options)
-        self.client.finish = self._free
-        self._offer(_native.SEED, {}, None)
+        self.name = lib.polyak_run_name(self.handle).decode()
+        self.client.finish = self.free
+        try:
+            if slot := self._begin(_native.SEED):
+                self._copy(slot, {}, None)
+                lib.polyak_snapshot_commit(self.handle)
+        finally:
+            lib.polyak_snapshot_cancel(self.handle)
         self.client.finish = self._close
-        return str(lib.polyak_run_name(self.handle).decode())
 
     def update(self, step: int) -> None:
         """On the trainer's thread."""
         self.client.check_usable()
         self.report()
+        self._submit(step)
+
+    def _submit(self, step: int) -> None:
         self.overlap.before_update()
         streams = self.devices.current_streams()
         job: Job[None] = Job(lambda: self.perform(lambda _: self._offer(step, streams, job)))
@@ -92,29 +105,47 @@ class Writer:
             if warning := _native.take_text(lib.polyak_run_take_warning(self.handle)):
                 self._warnings.append(warning)
 
-    def _offer(self, step: int, streams: dict[Any, Any], job: Job[None] | None) -> None:
+    def call(self, operation: Callable[..., T], *arguments: Any) -> T:
+        """On any other thread: carries out one of `_operations`."""
+        return self.client.call(lambda: self.perform(lambda _: operation(self, *arguments)))
+
+    def _offer(self, step: int, streams: dict[Any, Any], job: Job[None]) -> None:
+        try:
+            if slot := self._begin(step):
+                self._end(self._fill(slot, streams, job))
+        finally:
+            lib.polyak_snapshot_cancel(self.handle)
+
+    def _begin(self, step: int) -> Slot | None:
+        """Opens a snapshot, unless nothing is due or it is skipped."""
         if self._must_send_once() and step != _native.SEED and self._is_due(step):
             self.send_once()
             self._once_is_final = True
         memory, size = c_void_p(), c_uint64()
         lib.polyak_snapshot_begin(self.handle, step, ctypes.byref(memory), ctypes.byref(size))
         if not memory.value:
-            return
+            return None
         if memory.value not in self._slots:
             self._slots[memory.value] = Slot(self.handle, memory.value, size.value, len(self.model.entries))
+        return self._slots[memory.value]
+
+    def _fill(self, slot: Slot, streams: dict[Any, Any], job: Job[None]) -> str:
+        """Copies the weights, and gives what speaks against folding them, or ""."""
+        if not self._copy(slot, streams, job):
+            self.overlap.turn_off(_RACE)
+            return f"{_RACE}; that snapshot was rejected, and copies block from now on"
         try:
-            if self._copy(self._slots[memory.value], streams, job):
-                lib.polyak_snapshot_commit(self.handle)
-            else:
-                lib.polyak_snapshot_reject(self.handle)
-                self.overlap.turn_off(_RACE)
-                self._warnings.append(f"{_RACE}; that snapshot was rejected, and copies block from now on")
+            lib.polyak_snapshot_check(self.handle)
         except NonFiniteError as error:
-            if step == _native.SEED:
-                raise
-            self._warnings.append(str(error))
-        finally:
-            lib.polyak_snapshot_cancel(self.handle)
+            return str(error)
+        return ""
+
+    def _end(self, objection: str) -> None:
+        if objection:
+            lib.polyak_snapshot_reject(self.handle)
+            self._warnings.append(objection)
+        else:
+            lib.polyak_snapshot_commit(self.handle)
 
     def _is_due(self, step: int) -> bool:
         due = c_bool()
@@ -194,25 +225,27 @@ class Writer:
 
     def _close(self) -> None:
         try:
+            self.end_run(finished=not has_crashed())
+        finally:
+            self.free()
+
+    def end_run(self, finished: bool) -> None:
+        """A run that is not finished is only flushed: a restarted trainer may go on, and watchers wait."""
+        try:
             if self.recorder:
                 self.recorder.settle()
-            # After a crash the run is not finished: a restarted trainer may go on, and watchers wait for it.
-            crashed = getattr(sys, "last_value", None) is not None and not threading.main_thread().is_alive()
-            self.perform(lib.polyak_run_flush if crashed else lib.polyak_run_close)
+            self.perform(lib.polyak_run_close if finished else lib.polyak_run_flush)
         except Error as error:
             raise self._naming_lost_steps(error) from None
-        finally:
-            self._free()
 
     def _naming_lost_steps(self, error: Error) -> Error:
         first, last = c_int64(), c_int64()
         if not lib.polyak_run_unfolded(self.handle, ctypes.byref(first), ctypes.byref(last)):
             return error
-        name = lib.polyak_run_name(self.handle).decode()
         steps = f"step {last.value}" if first.value == last.value else f"steps {first.value} to {last.value}"
-        return type(error)(f"{steps} of run {name!r} may be lost: {error}")
+        return type(error)(f"{steps} of run {self.name!r} may be lost: {error}")
 
-    def _free(self) -> None:
+    def free(self) -> None:
         if self.recorder:
             self.recorder.stop()
         self._slots.clear()

@@ -1,0 +1,146 @@
+"""What a `Run` asks of libpolyak. Each takes the writer, and runs on its client's thread.
+
+Arguments and results are plain values, so that one rank can have another carry an operation out.
+"""
+
+from collections.abc import Callable, Mapping
+from ctypes import c_char_p
+from typing import Any, TypeVar
+
+from . import _meters, _native, _states, _versions
+from ._errors import InvalidError
+from ._native import lib
+from ._versions import Version
+from ._writer import Writer
+
+T = TypeVar("T")
+
+
+def _average(name: object) -> bytes:
+    return _native.text(name, "an average's name")
+
+
+def flush(writer: Writer) -> None:
+    lib.polyak_run_flush(writer.handle)
+
+
+def status(writer: Writer) -> dict[str, Any]:
+    status = _native.call_for_json(lib.polyak_run_status, writer.handle)
+    overlap = writer.overlap
+    status["overlap"] = {"mode": "overlap" if overlap.on else "blocking", "reason": overlap.reason}
+    status["pinned"] = writer.devices.pinned
+    return status
+
+
+def average_names(writer: Writer) -> list[str]:
+    flush(writer)
+    return list(status(writer)["averages"])
+
+
+def _with_version(writer: Writer, average: str, dtype: str | None, use: Callable[[Any], T]) -> T:
+    arguments = (writer.name.encode(), _average(average), _versions.fetch_options(dtype))
+    writer.refresh_once()
+    flush(writer)
+    with _versions.opened(lib.polyak_fetch, writer.client.handle, *arguments) as version:
+        return use(version)
+
+
+def fetch(writer: Writer, average: str, dtype: str | None, as_torch: bool, with_once: bool) -> Version:
+    return _with_version(
+        writer, average, dtype, lambda version: _versions.read(version, as_torch, with_once, shards=True)
+    )
+
+
+def export(writer: Writer, average: str, dtype: str | None, path: bytes) -> None:
+    writer.check_once()
+    _with_version(writer, average, dtype, lambda version: lib.polyak_version_export(version, path))
+
+
+def state_dict(writer: Writer) -> dict[str, Any]:
+    names = average_names(writer)
+    writer.check_once()
+    fallbacks, averages = lib.polyak_run_fallbacks(writer.handle), {}
+    for name in names:
+        with _versions.opened(lib.polyak_run_state, writer.handle, name.encode()) as version:
+            averages[name] = _versions.read(version, writer.model.is_torch, shards=True).tensors
+    state = {"clocks": _native.call_for_text(lib.polyak_run_clocks, writer.handle), "averages": averages}
+    # A daemon that fell back on a checkpoint meanwhile has given parts of two states.
+    return state if lib.polyak_run_fallbacks(writer.handle) == fallbacks else state_dict(writer)
+
+
+def save(writer: Writer, folder: bytes) -> None:
+    writer.check_once()
+    lib.polyak_run_save(writer.handle, folder)
+
+
+def reset(writer: Writer, average: str | None, keep: bool) -> None:
+    lib.polyak_run_reset(writer.handle, None if average is None else _average(average), keep)
+
+
+def _load(writer: Writer, function: Callable[..., int], *arguments: Any) -> None:
+    fallbacks = lib.polyak_run_fallbacks(writer.handle)
+    writer.send_once()
+    try:
+        function(writer.handle, *arguments)
+    except InvalidError:
+        # The frozen tensors may have gone with a daemon in between.
+        if lib.polyak_run_fallbacks(writer.handle) == fallbacks:
+            raise
+        _load(writer, function, *arguments)
+
+
+def load_state_dict(writer: Writer, state: Mapping[str, Any], strict: bool) -> None:
+    clocks, values = _states.split_state_dict(state, writer.model)
+    array = _native.array(_native.Values, values)
+    _load(writer, lib.polyak_run_load_state, clocks, array, len(values), strict)
+
+
+def load(writer: Writer, folder: bytes, strict: bool) -> None:
+    _load(writer, lib.polyak_run_load, folder, strict)
+
+
+def _adopt(writer: Writer, tensors: Mapping[str, Any], step: int, rules: list[bytes] | None) -> None:
+    model = writer.model
+    values = [_states.Values(name, _states.complete(model, given), model) for name, given in tensors.items()]
+    texts = None if rules is None else _native.array(c_char_p, rules)
+    array = _native.array(_native.Values, values)
+    _load(writer, lib.polyak_run_adopt, array, texts, len(values), _native.step(step))
+
+
+def set(writer: Writer, average: str, tensors: Any, step: int) -> None:
+    _adopt(writer, {average: tensors}, step, None)
+
+
+def load_open_lm(writer: Writer, checkpoint: Mapping[str, Any]) -> None:
+    _adopt(writer, *_states.read_open_lm(checkpoint, average_names(writer)))
+
+
+def rehearse(writer: Writer, change: Callable[..., None], *arguments: Any) -> None:
+    """Raises what a load or a reset would, and changes nothing."""
+    writer.send_once()
+    lib.polyak_run_rehearse(writer.handle, True)
+    try:
+        change(writer, *arguments)
+    finally:
+        lib.polyak_run_rehearse(writer.handle, False)
+
+
+def meter(writer: Writer, name: str, meter: object) -> None:
+    lib.polyak_run_meter(writer.handle, _meters.describe(name, meter))
+
+
+def training_meters(writer: Writer) -> None:
+    lib.polyak_run_training_meters(writer.handle)
+
+
+def validation_meters(writer: Writer, topk: int) -> None:
+    lib.polyak_run_validation_meters(writer.handle, topk)
+
+
+def log_parameters(writer: Writer, text: bytes) -> None:
+    lib.polyak_run_log_parameters(writer.handle, text)
+
+
+def meters(writer: Writer) -> dict[str, Any]:
+    flush(writer)
+    return _native.call_for_json(lib.polyak_meters, writer.client.handle, writer.name.encode())

@@ -1,0 +1,66 @@
+"""A rank's client. However it comes to be closed, it takes its leave of the other ranks first, while its own
+thread can still serve them."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable
+
+from .._client import Client, Latch, Sidecar
+from .._errors import Error
+from .._native import lib
+
+
+class RankClient(Client):
+    def __init__(self, endpoint: str | Sidecar | None, timeout: float, key: object) -> None:
+        self._farewell: list[Callable[[], None]] = []
+        self.key = key
+        self._bidder: int | None = None
+        self._dropped, self._bidden = Latch(), Latch()
+        super().__init__(endpoint, timeout, key)
+
+    def set_farewell(self, farewell: Callable[[], None]) -> None:
+        self._farewell.append(farewell)
+        threading.Thread(target=self._close_when_dropped, name="polyak-closer", daemon=True).start()
+
+    def _close_when_dropped(self) -> None:
+        self._dropped.wait()
+        try:
+            if self._farewell:
+                self.close()
+        except Error as error:
+            print(f"polyak: {error}", file=sys.stderr)
+
+    def close_later(self) -> None:
+        if self._farewell:
+            self._dropped.set()
+        elif self._bidder is None or self._bidden.is_set:
+            super().close_later()
+
+    def _bid_farewell(self) -> None:
+        farewell = None
+        with contextlib.suppress(IndexError):
+            self._bidder = self._bidder or threading.get_ident()
+            farewell = self._farewell.pop()
+        if not farewell:
+            # A signal handler may be inside the farewell itself.
+            if self._bidder != threading.get_ident():
+                self._bidden.wait()
+            return
+        try:
+            farewell()
+        finally:
+            self._bidden.set()
+            self._dropped.set()
+
+    def close(self) -> None:
+        try:
+            if not self.forked and not self.closed:
+                self._bid_farewell()
+        finally:
+            super().close()
+
+    def interrupt(self) -> None:
+        with self._freeing:
+            if self.handle:
+                lib.polyak_interrupt(self.handle)

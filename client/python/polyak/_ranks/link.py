@@ -1,0 +1,202 @@
+"""Messages between two ranks, over a gloo group of Polyak's own.
+
+A gloo wait that times out closes the whole group and names nobody. So threads here wait without a limit,
+and their callers keep the time.
+"""
+
+import collections
+import contextlib
+import io
+import os
+import pickle
+import queue
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _arrays
+from .._client import Latch
+from .._errors import InvalidError, TimeoutError
+
+_FOR_EVER = timedelta(days=3650)
+_LENGTH = struct.Struct("q")
+#: Most messages fit into one frame, with their length.
+_FRAME_BYTES = 1024
+_CHUNK_BYTES = 64 << 20
+_GOODBYE = -1
+_attaches: collections.Counter[str] = collections.Counter()
+
+
+def name_ranks(ranks: list[int]) -> str:
+    rest = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{rest}"
+
+
+def _roll_call(store: Any, group: Any, timeout: float) -> None:
+    store.set(f"here/{group.rank()}", "1")
+    keys = [f"here/{rank}" for rank in range(group.size())]
+    deadline = time.monotonic() + timeout
+    while not store.check(keys):
+        if time.monotonic() > deadline:
+            names = dist.get_process_group_ranks(group)
+            absent = [name for name, key in zip(names, keys, strict=True) if not store.check([key])]
+            if absent:
+                store.delete_key(keys[group.rank()])
+                raise TimeoutError(
+                    f"{name_ranks(absent)} did not call attach within {timeout:g} s; call it on every rank, "
+                    "raise timeout=, or pass group=False to average in this process alone"
+                )
+        time.sleep(0.02)
+
+
+def open_gloo(group: Any, timeout: float) -> Any:
+    """torch does not know of this group, so ranks outside `group` need not take part, and it outlives
+    destroy_process_group."""
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    prefix = f"polyak/{restarts}/{_attaches[group.group_name]}"
+    try:
+        store = torch._C._distributed_c10d.PrefixStore(
+            prefix, dist.distributed_c10d._get_process_group_store(group)
+        )
+        _roll_call(store, group, timeout)
+        _attaches[group.group_name] += 1
+        limit = timedelta(seconds=min(max(timeout, 30), 1e6))
+        return dist.ProcessGroupGloo(store, group.rank(), group.size(), limit)
+    except RuntimeError as error:
+        raise TimeoutError(f"the ranks could not open a gloo group: {error}") from None
+
+
+def _chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if tensor.numel():
+        yield from tensor.reshape(-1).view(torch.uint8).split(_CHUNK_BYTES)
+
+
+class _Packer(pickle.Pickler):
+    """Leaves tensors out, to be sent from their own memory."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_id(self, value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return None
+        if id(value) not in self.tensors:
+            self.tensors[id(value)] = _arrays.plain(value)
+        return id(value), tuple(value.shape), _arrays.dtype_name(value.dtype)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, fill: Callable[[torch.Tensor], None]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._fill = fill
+        self._tensors: dict[int, torch.Tensor] = {}
+
+    def persistent_load(self, described: Any) -> torch.Tensor:
+        identity, shape, dtype = described
+        if identity not in self._tensors:
+            self._tensors[identity] = _arrays.empty(shape, dtype, True)
+            self._fill(self._tensors[identity])
+        return self._tensors[identity]
+
+
+def _pack(message: object) -> list[torch.Tensor]:
+    file = io.BytesIO()
+    file.write(bytes(_LENGTH.size))
+    packer = _Packer(file)
+    try:
+        packer.dump(message)
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise InvalidError(f"an argument cannot be sent to another rank: {error}") from None
+    data = bytearray(file.getbuffer()).ljust(_FRAME_BYTES, b"\0")
+    _LENGTH.pack_into(data, 0, len(data))
+    frames = torch.frombuffer(data, dtype=torch.uint8)
+    return [frames[:_FRAME_BYTES], frames[_FRAME_BYTES:], *packer.tensors.values()]
+
+
+class Link:
+    """Messages arrive in order. `deliver` and `ended` are called on the link's own thread."""
+
+    def __init__(
+        self, gloo: Any, peer: int, deliver: Callable[[Any], None], ended: Callable[[bool], None]
+    ) -> None:
+        self._gloo, self._peer, self._deliver, self._ended = gloo, peer, deliver, ended
+        self._outbox: queue.SimpleQueue[tuple[list[torch.Tensor], Latch] | None] = queue.SimpleQueue()
+        self._closed = False
+        #: When bytes of a tensor last went either way.
+        self.moved = 0.0
+        self._threads = [
+            threading.Thread(target=work, name=f"polyak-rank-{peer}", daemon=True)
+            for work in (self._keep_sending, self._keep_receiving)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def backlog(self) -> int:
+        return self._outbox.qsize()
+
+    def send(self, message: object) -> Latch:
+        """Never waits. The latch is set once the message's tensors are no longer needed."""
+        sent = Latch()
+        if self._closed:
+            sent.set()
+        else:
+            self._outbox.put((_pack(message), sent))
+        return sent
+
+    def _move(self, operation: Callable[..., Any], tensor: torch.Tensor) -> None:
+        for chunk in _chunks(tensor):
+            operation([chunk], self._peer, 0).wait(_FOR_EVER)
+            if tensor.nbytes > _FRAME_BYTES:
+                self.moved = time.monotonic()
+
+    def _keep_sending(self) -> None:
+        goodbye = torch.zeros(_FRAME_BYTES // 8, dtype=torch.int64, device="cpu").fill_(_GOODBYE)
+        while True:
+            tensors, sent = self._outbox.get() or ([goodbye], None)
+            with contextlib.suppress(RuntimeError):  # the receiving thread reports a dead peer
+                while tensors:
+                    self._move(self._gloo.send, tensors.pop(0))
+            if not sent:
+                return
+            sent.set()
+
+    def _receive_bytes(self, count: int) -> bytearray:
+        data = bytearray(count)
+        if count:
+            self._move(self._gloo.recv, torch.frombuffer(data, dtype=torch.uint8))
+        return data
+
+    def _keep_receiving(self) -> None:
+        orderly = False
+        with contextlib.suppress(RuntimeError):
+            while (length := _LENGTH.unpack_from(data := self._receive_bytes(_FRAME_BYTES))[0]) != _GOODBYE:
+                data += self._receive_bytes(length - _FRAME_BYTES)
+                body = bytes(data[_LENGTH.size :])
+                self._deliver(_Unpacker(body, lambda tensor: self._move(self._gloo.recv, tensor)).load())
+            orderly = True
+        self.close()
+        self._ended(orderly)
+
+    def close(self) -> None:
+        """Says goodbye after what was sent. The peer answers in kind, which ends both threads."""
+        self._closed = True
+        self._outbox.put(None)
+
+    def join(self, deadline: float) -> None:
+        """A thread that wakes from gloo while the interpreter is being torn down aborts the process."""
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+        if any(thread.is_alive() for thread in self._threads):
+            with contextlib.suppress(RuntimeError):  # this timeout closes the group, which wakes them
+                unsent = torch.zeros(1, device="cpu")
+                self._gloo.recv([unsent], self._peer, 1).wait(timedelta(milliseconds=1))
+            for thread in self._threads:
+                thread.join(1)

@@ -1,0 +1,186 @@
+"""A run whose model is sharded. Each writer holds a part, and all that needs the values is collective."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from .. import _arrays, _operations, _shards
+from .._arrays import Array
+from .._errors import NoValueError
+from .._model import Model
+from .._native import lib
+from .._versions import Version
+from .._writer import Writer
+from . import saves
+from .gather import Gathering
+from .plan import Plan
+from .post import HUB, Post
+from .run import RankRun
+from .writer import RankWriter
+
+T = TypeVar("T")
+_LOADS = (_operations.load, _operations.load_state_dict)
+_PER_PART = (_operations.flush, _operations.status, _operations.average_names)
+
+
+def _join(writer: Writer, cohort: int) -> None:
+    lib.polyak_run_join(writer.handle, cohort)
+
+
+class ShardedRun(RankRun):
+    sharded = True
+
+    def __init__(self, writer: RankWriter, model: Model, post: Post, plan: Plan, parts: list[Any]) -> None:
+        super().__init__(writer, model, post, plan, parts)
+        self._gathering = Gathering(post, plan, model)
+        modules = model.source.model.modules() if model.source.is_module else ()
+        self._gatherers = [module for module in modules if hasattr(module, "_get_fsdp_state")]
+        self._torn = ""  # why the parts do not belong together
+        for peer in {*plan.gives, *plan.givers}:
+            post.connect(peer)
+
+    def unite(self, positions: set[tuple[int, int]]) -> None:
+        """After `attach`. `positions` are where the parts were found."""
+        (step, cohort), *others = positions
+        if others or (step >= 0 and not cohort):
+            self._torn = "an earlier job left its parts at different steps"
+        elif not cohort:
+            self._renew_cohort("attach")
+
+    def _reshard(self) -> None:
+        """Looking at a model reshards it. If only some ranks did, their next gather would hang."""
+        for module in self._gatherers:
+            module.reshard()
+
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise NoValueError(
+                f"run {self.name!r} cannot go on, since {self._torn}; load a checkpoint, or call reset()"
+            )
+
+    def _renew_cohort(self, what: str) -> None:
+        cohort = self._post.agree(what, lambda: None, lambda all: [secrets.randbits(63) + 1] * len(all))
+        self._post.agree(what, lambda: self._on_part(_join, cohort))
+
+    def update(self, step: int | None = None) -> None:
+        self._check_whole()
+        self._reshard()
+        super().update(step)
+
+    def _ask(self, operation: Callable[..., T], *arguments: Any) -> T:
+        if operation in _PER_PART and self._writer.writes and self._post.rank != HUB:
+            return self._call(operation, *arguments)
+        return super()._ask(operation, *arguments)
+
+    # Reads
+
+    def _read(
+        self, what: str, read: Callable[[], T | None], label: Callable[[T], Any]
+    ) -> tuple[T | None, Any]:
+        """This rank's part of a read, and the labels of all parts."""
+        results: list[T | None] = []
+
+        def work() -> Any:
+            self._check_whole()
+            self._client.check_usable()
+            self._reshard()
+            results.append(read())
+            return None if results[0] is None else label(results[0])
+
+        labels = self._post.agree(what, work, lambda all: [[x for x in all if x is not None]] * len(all))
+        return results[0], labels
+
+    def _fetch_part(self, what: str, average: str, dtype: str | None, with_once: bool) -> Version:
+        own, labels = self._read(
+            f"{what} of {average!r}" + (f" as {dtype}" if dtype else ""),
+            lambda: self._on_part(_operations.fetch, average, dtype, True, with_once),
+            lambda version: dataclasses.replace(version, tensors={}),
+        )
+        if len(steps := sorted({label.step for label in labels})) > 1:
+            raise NoValueError(
+                f"the parts of average {average!r} are at the steps {steps}, since a daemon lost its state; "
+                "read it after the next fold, or load a checkpoint"
+            )
+        lost = max(label.lost for label in labels)
+        label: Version = labels[0]
+        return dataclasses.replace(label, tensors=own.tensors if own else {}, lost=lost)
+
+    def _complete(self, own: Mapping[str, Array]) -> dict[str, Array]:
+        """Adds what other ranks sent for this one, and makes DTensors where the model has them."""
+        post, key = self._post, self._post.number("replicas")
+        for peer, names in self._plan.gives.items():
+            post.send(peer, key, {name: own[name] for name in names if name in own})
+        tensors = dict(own)
+        for given in post.receive(sorted(self._plan.givers), key, "a read"):
+            tensors |= given
+        # The caller owns the tensors, so they must have gone out before it can write to them.
+        dtypes = {name: _arrays.dtype_name(tensor.dtype) for name, tensor in own.items()}
+        dtypes = post.agree("a read", lambda: None, lambda all: [dtypes] * len(all))
+        live, entries = self._model.source.entries(), self._model.entries
+        whole: dict[str, Array] = {}
+        for entry in entries:
+            owner = entries[entry.owner].name
+            if owner in whole:
+                whole[entry.name] = whole[owner]
+            elif entry.name in dtypes:
+                values = (
+                    _arrays.empty(entry.shape, dtypes[owner], True) if 0 in entry.shape else tensors[owner]
+                )
+                whole[owner] = _shards.like(live[owner], values)
+        return whole
+
+    def _fetch(self, average: str, dtype: str | None, as_torch: bool, with_once: bool = True) -> Version:
+        version = self._fetch_part("a fetch", average, dtype, with_once)
+        return dataclasses.replace(version, tensors=self._complete(version.tensors))
+
+    def _export(self, average: str, dtype: str | None, path: bytes) -> None:
+        self._reshard()
+        self._post.agree("export", lambda: self._on_part(Writer.check_once))
+        self._gathering.export(self._fetch_part("an export", average, dtype, True), average, path)
+
+    def state_dict(self) -> dict[str, Any]:
+        # The hub's clocks stand for all, since torch.distributed.checkpoint keeps only one rank's.
+        own, labels = self._read(
+            "state_dict",
+            lambda: (
+                self._ask(_operations.state_dict)
+                if self._post.rank == HUB
+                else self._on_part(_operations.state_dict)
+            ),
+            lambda state: (state["clocks"] if self._post.rank == HUB else "", list(state["averages"])),
+        )
+        clocks, names = labels[0]
+        averages = {name: self._complete(own["averages"][name] if own else {}) for name in names}
+        return {"clocks": clocks, "averages": averages}
+
+    def save(self, dir: Any) -> None:
+        self._check_whole()
+        self._reshard()
+        self._ask(_operations.flush)
+        saves.save(self._post, self._plan, dir, lambda folder: self._on_part(_operations.save, folder))
+
+    # Changes
+
+    def load(self, dir: Any, strict: bool = True) -> None:
+        self._load(_operations.load, saves.find(self._post, self._plan, dir), strict)
+
+    def _change(self, operation: Callable[..., None], *arguments: Any) -> None:
+        what = operation.__name__
+        self._meet(what)
+        self._reshard()
+        if operation not in _LOADS and (operation, *arguments[:2]) != (_operations.reset, None, False):
+            self._check_whole()
+        self._post.agree(what, lambda: self._on_part(_operations.rehearse, operation, *arguments))
+        self._torn = f"{what} failed halfway"
+
+        def work() -> int | None:
+            self._on_part(operation, *arguments)
+            return self._writer.position()[0] if self._writer.writes else None
+
+        steps = self._post.agree(what, work, lambda all: [set(all) - {None}] * len(all))
+        if len(steps) > 1 and operation is not _operations.reset:
+            self._torn = f"its ranks loaded the different steps {sorted(steps)}"
+            self._check_whole()
+        self._renew_cohort(what)
+        self._torn = ""

@@ -1,0 +1,143 @@
+"""A rank's writer: a snapshot is folded in every part or in none."""
+
+import collections
+import ctypes
+import threading
+from collections.abc import Sequence
+from ctypes import c_int64, c_uint64
+from typing import Any, NamedTuple
+
+from .. import _native
+from .._client import Client, Job
+from .._errors import Error, StepError, warn
+from .._model import Model
+from .._native import lib
+from .._overlap import Overlap
+from .._writer import Writer
+from .client import RankClient
+from .meters import RankRecorder
+from .post import HUB, Post
+
+
+class Vote(NamedTuple):
+    step: int
+    due: bool
+    skipped: bool = False
+    objection: str = ""
+
+
+class RankWriter(Writer):
+    """On a rank that sends nothing, it has no handle, and only hears of the others' failures."""
+
+    client: RankClient
+    recorder: RankRecorder
+
+    def __init__(self, client: RankClient, model: Model, overlap: Overlap, post: Post, writers: list[int]):
+        super().__init__(client, model, overlap)
+        self._post, self._writers = post, writers
+        self.writes = post.rank in writers
+        self._failures: collections.deque[Error] = collections.deque(maxlen=1)
+        self._reader: Client | None = None
+        self._freeing = threading.Lock()
+        post.listeners["failed"] = lambda _, error: self._failures.append(error)
+
+    def update(self, step: int) -> None:
+        """Unlike in one process, an earlier failure is raised only afterwards: the ranks learn of it at
+        different moments, and must still make the same number of rounds."""
+        self.client.check_usable()
+        self._post.check()
+        try:
+            if self.writes:
+                self._submit(step)
+        finally:
+            self.recorder.mark_update()
+        self.report()
+
+    def report(self) -> None:
+        super().report()
+        while self.recorder and self.recorder.warnings:
+            warn(self.recorder.warnings.popleft())
+        if self._failures:
+            raise self._failures.popleft()
+
+    def read_meters(self) -> dict[str, Any]:
+        """On any thread, past the client's, which may be waiting for the vote of the rank that asks."""
+        with self._freeing:
+            self.client.check_usable()
+            lib.polyak_run_send_records(self.handle)
+            reader = self._reader = self._reader or Client(
+                self.client.endpoint, self._post.timeout, self.client.key
+            )
+            return reader.call(
+                lambda: _native.call_for_json(lib.polyak_meters, reader.handle, self.name.encode())
+            )
+
+    def position(self) -> tuple[int, int]:
+        """The last step that was offered, and the token that this part shares with the others."""
+        step, cohort = c_int64(), c_uint64()
+        lib.polyak_run_position(self.handle, ctypes.byref(step), ctypes.byref(cohort))
+        return step.value, cohort.value
+
+    def _offer(self, step: int, streams: dict[Any, Any], job: Job[None]) -> None:
+        votes: list[Vote] = []
+
+        def vote() -> Vote:
+            votes.append(self._vote(step, streams, job))
+            job.released.set()
+            return votes[0]
+
+        try:
+            self._follow(self._post.agree("update", vote, self._count, channel="commit", ranks=self._writers))
+        except Exception as error:
+            told = error if votes and isinstance(error, Error) else self._post.blame(error)
+            self._pass_on(told, skipped=any(own.skipped for own in votes))
+            self._post.check()
+            raise
+        finally:
+            lib.polyak_snapshot_cancel(self.handle)
+
+    def _vote(self, step: int, streams: dict[Any, Any], job: Job[None]) -> Vote:
+        due = self._is_due(step)
+        number = max(self.position()[0], 0) + 1 if step == _native.NEXT_STEP else step
+        slot = self._begin(step) if due else None
+        return Vote(number, due, due and not slot, self._fill(slot, streams, job) if slot else "")
+
+    def _count(self, votes: Sequence[Vote]) -> list[Vote]:
+        named, first = self._post.named, votes[0]
+        by_rank = dict(zip(self._writers, votes, strict=True))
+        for rank, vote in by_rank.items():
+            if vote[:2] != first[:2]:
+                raise StepError(
+                    f"{named(HUB)} offered step {first.step} while {named(rank)} offered step {vote.step}, "
+                    "so neither was folded; call update on every rank after every step"
+                )
+        objections = (
+            f"on {named(rank)}: {vote.objection}" for rank, vote in by_rank.items() if vote.objection
+        )
+        skipped = any(vote.skipped for vote in votes)
+        return [first._replace(skipped=skipped, objection=next(objections, ""))] * len(votes)
+
+    def _follow(self, verdict: Vote) -> None:
+        if not verdict.due:
+            self._begin(verdict.step)
+        elif verdict.skipped:
+            lib.polyak_snapshot_skip(self.handle)
+        else:
+            self._end(verdict.objection)
+
+    def _pass_on(self, told: Error, skipped: bool) -> None:
+        post = self._post
+        if skipped and len(self._writers) > 1:
+            post.fail(told)  # this part has counted a step that the others take back
+        elif post.rank == HUB and not post.failure:
+            for rank in set(post.everyone).difference(self._writers):
+                post.notify(rank, "failed", told)
+
+    def free(self) -> None:
+        try:
+            self._post.close()
+        finally:
+            with self._freeing:
+                super().free()
+                if self._reader:
+                    self._reader.close_later()

@@ -1,0 +1,224 @@
+"""DDP: one replica is averaged, and every rank can use it."""
+
+import gc
+import io
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.nn.parallel import DistributedDataParallel
+
+import polyak
+from daemons import wait_until
+from ranks import on_ranks
+from sharding import RULES, Reference, assert_same, from_rank_0, network, train_step
+
+HALF = {"a": polyak.EMA(0.5)}
+
+
+def trained(rank, run, model, optimizer, steps, reference=None):
+    for step in steps:
+        train_step(model, optimizer, step, rank)
+        run.update()
+        if reference:
+            reference.update()
+
+
+def ddp():
+    model = DistributedDataParallel(network())
+    return model, torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@on_ranks(2)
+def test_one_replica_is_averaged_and_every_rank_reads_it(rank, folder):
+    model, optimizer = ddp()
+    with polyak.attach(model, RULES, optimizer=optimizer) as run:
+        with polyak.connect() as local:
+            status = local.status()
+            assert len(status["daemons"]) == 1 and [found["name"] for found in status["runs"]] == [run.name]
+        dist.barrier()
+        assert (run.name, run.endpoint) == from_rank_0((run.name, run.endpoint)) and not run.sharded
+        with Reference(model.module, network()) as reference:
+            trained(rank, run, model, optimizer, range(6), reference)
+            assert run.status()["overlap"]["mode"] == "overlap" and run.status()["step"] == 6
+            for name in RULES:
+                version = run.fetch(name)
+                assert_same(version.tensors, reference[name])
+                assert version.tensors["2.weight"] is version.tensors["4.weight"]
+            live = {name: tensor.clone() for name, tensor in model.module.state_dict().items()}
+            with run.applied("ema") as step:
+                assert step == 6
+                assert_same(model.module.state_dict(), reference["ema"])
+            assert_same(model.module.state_dict(), live)
+            run.export("swa", folder / f"{rank}.safetensors")
+            assert_same(load_file(folder / f"{rank}.safetensors"), reference["swa"])
+
+
+@on_ranks(2)
+def test_either_rank_alone_validates_and_saves(rank, folder):
+    model, optimizer = ddp()
+    with polyak.attach(model, RULES) as run:
+        for lone in (0, 1):
+            trained(rank, run, model, optimizer, range(2))
+            if rank == lone:
+                with run.applied("ema") as step:
+                    assert step == 2 * lone + 2
+                assert set(run.state_dict()["averages"]) == set(RULES)
+                run.save(folder / str(lone))
+            dist.barrier()
+        # Rank 0 is closing by now.
+        if rank == 1:
+            time.sleep(0.3)
+            assert run.fetch("ema").step == 4
+
+
+@on_ranks(2)
+def test_a_resume_has_the_bits_of_an_unbroken_run(rank, folder):
+    model, optimizer = ddp()
+    with polyak.attach(model, RULES) as run:
+        trained(rank, run, model, optimizer, range(3))
+        state, weights = run.state_dict(), from_rank_0(model.state_dict())
+        weights = {name: tensor.clone() for name, tensor in weights.items()}
+        dcp.save({"averages": run}, checkpoint_id=folder / "dcp")
+        run.save(folder / "save")
+        trained(rank, run, model, optimizer, range(3, 6))
+        expected = run.fetch("swa").tensors
+    for load in (
+        lambda run: run.load_state_dict(state),
+        lambda run: run.load(folder / "save"),
+        lambda run: dcp.load({"averages": run}, checkpoint_id=folder / "dcp"),
+    ):
+        model.load_state_dict(weights)
+        with polyak.attach(model, RULES) as run:
+            load(run)
+            trained(rank, run, model, optimizer, range(3, 6))
+            assert_same(run.fetch("swa").tensors, expected)
+
+
+@on_ranks(2)
+def test_numpy_arrays_reach_the_other_rank(rank, folder):
+    model = {"w": np.arange(5000.0)}
+    with polyak.attach(model, HALF) as run:
+        run.update()
+        assert np.array_equal(run.fetch("a").tensors["w"], model["w"])
+        with pytest.raises(polyak.NotFoundError, match="no average 'b'"):
+            run.fetch("b")
+
+
+@on_ranks(2)
+def test_a_failed_update_reaches_the_other_rank_and_the_run_goes_on(rank, folder):
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        with pytest.raises(polyak.StepError, match="load_state_dict"):
+            run.update(100_000)
+            run.flush()
+        with pytest.raises(polyak.InvalidError, match="must come from Run.state_dict"):
+            run.load_state_dict({} if rank == 0 else None)
+        run.update()
+        assert run.fetch("a").step == 1
+
+
+@on_ranks(2)
+def test_a_mistake_at_attach_on_one_rank_is_raised_on_both(rank, folder):
+    model = {"w": torch.ones(3)}
+    for lone in (0, 1):
+        with pytest.raises(polyak.InvalidError, match="slots" if rank == lone else f"on rank {lone}: slots"):
+            polyak.attach(model, HALF, slots=0 if rank == lone else 2)
+    with pytest.raises(polyak.MismatchError, match=r"tensor 'w'.*\(3,\).*rank 1.*\(4,\)"):
+        polyak.attach({"w": torch.ones(3 + rank)}, HALF)
+    with pytest.raises(polyak.MismatchError, match="the averages"):
+        polyak.attach(model, {"a": polyak.EMA(0.5 + rank / 4)})
+    with pytest.raises(polyak.TimeoutError, match="nowhere"):
+        polyak.attach(model, HALF, endpoint=f"ipc://{folder.parent}/nowhere", timeout=1)
+    with pytest.raises(polyak.InvalidError, match="group must be"):
+        polyak.attach(model, HALF, group="world")
+
+
+@on_ranks(2)
+def test_a_lone_attach_names_the_absent_rank_and_group_false_is_the_remedy(rank, folder):
+    if rank == 0:
+        with pytest.raises(polyak.TimeoutError, match="rank 1 did not call attach.*group=False"):
+            polyak.attach({"w": torch.ones(3)}, HALF, timeout=0.2)
+    dist.barrier()
+    own = [dist.new_group([member]) for member in (0, 1)][rank]
+    for group in (False, own):
+        with polyak.attach({"w": torch.full((3,), float(rank))}, HALF, group=group) as run:
+            run.update()
+            assert run.fetch("a").tensors["w"].tolist() == [rank] * 3
+
+
+@on_ranks(2)
+def test_replicas_that_differ_get_a_warning(rank, folder):
+    model = {"w": torch.full((3,), float(rank), requires_grad=True)}
+    if rank == 0:
+        with pytest.warns(polyak.PolyakWarning, match="weights differ"):
+            run = polyak.attach(model, HALF)
+    else:
+        run = polyak.attach(model, HALF)
+    run.close()
+
+
+@on_ranks(2)
+def test_a_dropped_run_closes_on_every_rank(rank, folder):
+    run = polyak.attach({"w": torch.ones(3)}, HALF, endpoint=polyak.Sidecar(state_dir=folder / "state"))
+    run.update()
+    del run
+    gc.collect()
+    with polyak.connect() as local:
+        wait_until(lambda: not local.status()["daemons"], "the daemon to end")
+    assert '"closed": true' in max(folder.glob("state/runs/*/*/manifest.json")).read_text()
+
+
+@on_ranks(2)
+def test_meters_merge_by_count(rank, folder):
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        run.meter("slowest", "p100")
+        time.sleep(0.2 * rank)
+        run.log({"x": 1.0 - rank, "slowest": 5.0 + rank}, n=3 - 2 * rank)
+        meters = run.meters()
+        assert (meters["x"]["iteration"], meters["x"]["count"]) == (0.75, 4)
+        assert meters["slowest"]["iteration"] == 6
+        with pytest.raises(polyak.InvalidError, match="'x'"):
+            run.log({"x": 1.0}, n=-1)
+
+
+@on_ranks(2)
+def test_each_record_lands_in_its_own_window_however_far_the_ranks_drift(rank, folder):
+    console = io.StringIO()
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        run.meter("loss", polyak.Meter(epoch="max", run="sum", format=".1f"))
+        run.report(1, console)
+        for epoch in run.epochs(range(2)):
+            time.sleep(0.6 * (rank == epoch))
+            for step in run.iterations(range(3)):
+                run.update()
+                run.log({"loss": 10 * epoch + step + rank})
+            for _ in run.iterations(range(2 + (rank + epoch) % 2), "val"):
+                run.log({"val.top1": 100.0 * rank})
+        dist.barrier()
+        meters = run.meters()
+        assert (meters["loss"]["epoch"], meters["loss"]["run"]) == (12.5, 15)
+        assert meters["val.top1"]["epoch"] == pytest.approx(40) and meters["val.top1"]["count"] == 10
+    for mean in (0.5, 1.5, 2.5, 10.5, 11.5, 12.5):
+        assert (f" {mean}" in console.getvalue()) == (rank == 0)
+
+
+@on_ranks(2)
+def test_rank_0_alone_logs_its_validation_and_a_load_rewinds_every_ranks_records(rank, folder):
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        run.update()
+        run.log({"loss": float(rank)})
+        dist.barrier()
+        state = run.state_dict()
+        dist.barrier()
+        if rank == 0:
+            for _ in run.iterations(range(3), "val"):
+                run.log({"val.top1": 50.0})
+            run.end_epoch()
+            assert run.meters()["val.top1"]["epoch"] == 50
+        run.log({"loss": 100.0})
+        run.load_state_dict(state)
+        assert (run.meters()["loss"]["iteration"], run.meters()["loss"]["count"]) == (0.5, 2)
