@@ -2,7 +2,7 @@
  * is an argument. One thread at a time. */
 #pragma once
 
-#include "daemon/meters/board.h"
+#include "proto/meters/board.h"
 
 #include <stdio.h>
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "daemon/average/gauge.h"
-#include "daemon/meters/board.h"
 #include "daemon/store/appender.h"
+#include "proto/meters/board.h"
 
 struct run;
 

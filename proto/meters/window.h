@@ -2,7 +2,7 @@
  * value". No I/O; one thread at a time. */
 #pragma once
 
-#include "daemon/meters/samples.h"
+#include "proto/meters/samples.h"
 #include "proto/status.h"
 #include "proto/text.h"
 

@@ -3,8 +3,8 @@
  * No I/O: reports go to a callback. One thread at a time. */
 #pragma once
 
-#include "daemon/meters/meter.h"
-#include "daemon/meters/scores.h"
+#include "proto/meters/meter.h"
+#include "proto/meters/scores.h"
 
 #include <jansson.h>
 

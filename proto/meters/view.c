@@ -1,6 +1,6 @@
 /* A board as people and programs read it. docs/meters.md describes the JSON. */
-#include "daemon/meters/board.h"
 #include "proto/jsonx.h"
+#include "proto/meters/board.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,8 +1,8 @@
 /* One meter: its settings, and its three levels. No I/O; one thread at a time. */
 #pragma once
 
-#include "daemon/meters/window.h"
 #include "proto/events.h"
+#include "proto/meters/window.h"
 
 enum level {
     LEVEL_ITERATION,

@@ -1,4 +1,4 @@
-#include "daemon/meters/window.h"
+#include "proto/meters/window.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-#include "daemon/meters/scores.h"
+#include "proto/meters/scores.h"
 
 #include "proto/averages.h"
 

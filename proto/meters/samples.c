@@ -1,4 +1,4 @@
-#include "daemon/meters/samples.h"
+#include "proto/meters/samples.h"
 
 #include <math.h>
 #include <stdlib.h>

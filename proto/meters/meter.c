@@ -1,4 +1,4 @@
-#include "daemon/meters/meter.h"
+#include "proto/meters/meter.h"
 
 #include "proto/averages.h"
 

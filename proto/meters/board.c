@@ -1,4 +1,4 @@
-#include "daemon/meters/board.h"
+#include "proto/meters/board.h"
 
 #include <stdlib.h>
 #include <string.h>
