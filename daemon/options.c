@@ -93,6 +93,14 @@ static enum status set_max_memory(struct options *options, const char *value, st
     return STATUS_OK;
 }
 
+static enum status set_max_history(struct options *options, const char *value, struct error *err)
+{
+    if (!size_parse(value, &options->max_history_bytes))
+        return error_set(err, STATUS_INVALID, "--max-history must be a size such as 512M or 2T, not '%s'",
+                         value);
+    return STATUS_OK;
+}
+
 static enum status set_threads(struct options *options, const char *value, struct error *err)
 {
     double count;
@@ -112,9 +120,11 @@ static const struct row {
     const char *help;
 } rows[] = {
     {"--listen", "ENDPOINT", set_listen, 0, "ipc://PATH or tcp://HOST:PORT; may be repeated"},
-    {"--state-dir", "DIR", set_state_dir, 0, "keep each run's checkpoints and logs here"},
+    {"--state-dir", "DIR", set_state_dir, 0, "keep each run's checkpoints, history and logs here"},
     {"--checkpoint-every", "SECONDS", set_checkpoint_every, 0,
      "between a changing run's checkpoints (default: 600)"},
+    {"--max-history", "SIZE", set_max_history, 0,
+     "on disk, for all runs' kept versions (default: half of the room)"},
     {"--keys", "DIR", set_keys, 0, "protect TCP with server.key, readers/ and trainers/ in DIR"},
     {"--socket-mode", "MODE", set_socket_mode, 0, "who may use the ipc endpoints of --listen (default: 600)"},
     {"--insecure", NULL, NULL, offsetof(struct options, insecure),

@@ -22,6 +22,7 @@ struct options {
     bool insecure;
     const char *state_dir;
     uint64_t checkpoint_ms;
+    uint64_t max_history_bytes; /* 0 for the default, which depends on the disk */
     const char *keys;
     unsigned socket_mode;
     const char *metrics;

@@ -26,12 +26,17 @@ where the same user's clients find it.
 	*--keys* or *--insecure*.
 
 *--state-dir* _DIR_
-	Keep each run's checkpoints and logs here, and load the runs at start. A
+	Keep each run's checkpoints, history and logs here, and load the runs at start. A
 	checkpoint is written on a timer, when a trainer leaves and on *SIGTERM*; the
 	last two are kept. One daemon at a time may use _DIR_.
 
 *--checkpoint-every* _SECONDS_
 	The time between a changing run's checkpoints. The default is 600.
+
+*--max-history* _SIZE_
+	The disk space for all runs' kept versions, with those that rollbacks set
+	aside. Past it, new versions are missed and counted, and training goes on. The
+	default is half of the room that the disk would have without them, at start.
 
 *--keys* _DIR_
 	Protect TCP. _DIR_ holds server.key, and the allowed public keys in readers/

@@ -47,6 +47,19 @@
 /* A socket's path ends at 107 bytes, and the descriptor socket's is longer than the ZeroMQ one's. */
 #define MAX_IPC_PATH_BYTES ((size_t)104)
 
+/* A run's history; the part of it that a PostHoc is fitted to; and the part that any blend adds up. */
+#define MAX_KEPT_VERSIONS 16384
+#define MAX_FIT_VERSIONS 1024
+#define MAX_BLEND_VERSIONS 256
+/* A run's versions that wait for the disk; their memory beyond one for each average that keeps any; and how
+ * long folding waits for room among them. */
+#define MAX_UNWRITTEN_VERSIONS 256
+#define MAX_UNWRITTEN_BYTES (UINT64_C(256) << 20)
+#define KEEP_WAIT_MS 5000
+/* Kept files that a daemon has open for readers, and the chunks that one reader may be waiting for. */
+#define MAX_OPEN_KEPT_FILES 4096
+#define MAX_PULLS_PER_READ 32
+
 /* safetensors' own limit. */
 #define MAX_HEADER_BYTES 100000000
 #define MAX_LOG_FILE_BYTES (INT64_C(1) << 30)

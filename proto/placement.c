@@ -34,10 +34,17 @@ struct placement placement_of_once(const struct layout *layout)
 
 struct placement placement_of_state(const struct layout *layout, bool wide)
 {
+    return placement_of_kept(layout, wide, DTYPE_NONE);
+}
+
+struct placement placement_of_kept(const struct layout *layout, bool wide, enum dtype floats)
+{
     struct placement placement = {0};
     for (size_t i = 0; i < layout->section_count; i++) {
         const struct section *section = &layout->sections[i];
         enum dtype dtype = section->role == ROLE_AVERAGE ? dtype_state(section->dtype, wide) : section->dtype;
+        if (section->role == ROLE_AVERAGE && dtype_is_float(dtype) && floats != DTYPE_NONE)
+            dtype = floats;
         place(&placement, layout, i, section->role == ROLE_ONCE ? DTYPE_NONE : dtype);
     }
     return placement;

@@ -17,6 +17,8 @@ struct placement {
 struct placement placement_of_slot(const struct layout *layout);
 /* One average: the same tensors, the averaged ones in their state dtype. */
 struct placement placement_of_state(const struct layout *layout, bool wide);
+/* A kept version: as the state, but the averaged real floats as `floats` unless that is DTYPE_NONE. */
+struct placement placement_of_kept(const struct layout *layout, bool wide, enum dtype floats);
 /* The tensors that are sent once. */
 struct placement placement_of_once(const struct layout *layout);
 /* What a reader gets: every tensor, the floats as `floats` unless that is DTYPE_NONE. */

@@ -22,11 +22,14 @@ enum key {
     KEY_EVERY,
     KEY_CLOCK,
     KEY_DTYPE,
+    KEY_KEEP_EVERY,
+    KEY_KEEP_LAST,
+    KEY_KEEP_DTYPE,
     KEY_COUNT,
 };
 
 #define BIT(key) (1U << (key))
-#define COMMON_KEYS (BIT(KEY_START) | BIT(KEY_EVERY) | BIT(KEY_CLOCK) | BIT(KEY_DTYPE))
+#define COMMON_KEYS (BIT(KEY_COUNT) - BIT(KEY_START))
 #define EMA_KEYS (BIT(KEY_INIT + 1) - 1)
 
 /* A setting is one of some words, whose value is the word's index, or a number within a range. */
@@ -54,6 +57,10 @@ static const struct setting {
     [KEY_EVERY] = {"every", "a whole number from 1 to 2^53", 1, 1, (double)MAX_STEP, true},
     [KEY_CLOCK] = {"clock", "steps or updates", 0, .words = {"steps", "updates"}},
     [KEY_DTYPE] = {"dtype", "float32 or float64", 0, .words = {"float32", "float64"}},
+    [KEY_KEEP_EVERY] = {"keep_every", "a whole number from 1 to 2^53", 0, 1, (double)MAX_STEP, true},
+    [KEY_KEEP_LAST] = {"keep_last", "a whole number from 1 to 2^53", 0, 1, (double)MAX_STEP, true},
+    [KEY_KEEP_DTYPE] = {"keep_dtype", "float16, bfloat16 or float32", -1,
+                        .words = {"float16", "bfloat16", "float32"}},
 };
 
 static const struct form {
@@ -190,6 +197,8 @@ static enum status check_presence(const struct parser *parser, struct error *err
     if (form->one_of && __builtin_popcount(parser->given & form->one_of) != 1)
         return error_set(err, STATUS_INVALID, "%s needs either %s or %s", form->name,
                          settings[form->positional].name, settings[form->positional + 1].name);
+    if (parser->given & (BIT(KEY_KEEP_LAST) | BIT(KEY_KEEP_DTYPE)) && !(parser->given & BIT(KEY_KEEP_EVERY)))
+        return error_set(err, STATUS_INVALID, "keep_last and keep_dtype need keep_every");
     return STATUS_OK;
 }
 
@@ -208,7 +217,7 @@ static enum status check_ema(const struct parser *parser, struct error *err)
 
 /* The largest root of sigma^2 = (g+1) / ((g+2)^2 (g+3)). The right side falls from its peak at
  * g = (sqrt(5) - 3) / 2, and is below 1/g^2. */
-static double gamma_for(double sigma_rel)
+double rule_gamma_for(double sigma_rel)
 {
     double low = (sqrt(5) - 3) / 2;
     double high = 1 / sigma_rel;
@@ -222,11 +231,11 @@ static double gamma_for(double sigma_rel)
     return high;
 }
 
-static void write_text(char *out, size_t out_bytes, const struct parser *parser)
+static void write_text(char *out, size_t out_bytes, const struct parser *parser, enum key end)
 {
     const char *separator = "";
     text_append(out, out_bytes, "%s(", parser->form->name);
-    for (enum key key = 0; key < KEY_COUNT; key++) {
+    for (enum key key = 0; key < end; key++) {
         if (!is_changed(parser, key))
             continue;
         double value = parser->values[key];
@@ -256,10 +265,15 @@ static void build(struct rule *rule, const struct parser *parser)
         .power = values[KEY_POWER],
         .tau = values[KEY_TAU],
         .eta = values[KEY_ETA],
-        .gamma = parser->given & BIT(KEY_SIGMA_REL) ? gamma_for(values[KEY_SIGMA_REL]) : values[KEY_GAMMA],
+        .gamma =
+            parser->given & BIT(KEY_SIGMA_REL) ? rule_gamma_for(values[KEY_SIGMA_REL]) : values[KEY_GAMMA],
         .steps = parser->given & BIT(KEY_STEPS) ? (int64_t)values[KEY_STEPS] : 0,
+        .keep = {(int64_t)values[KEY_KEEP_EVERY], (int64_t)values[KEY_KEEP_LAST], DTYPE_NONE},
     };
-    write_text(rule->text, sizeof rule->text, parser);
+    if (parser->given & BIT(KEY_KEEP_DTYPE))
+        rule->keep.dtype = dtype_from_name(settings[KEY_KEEP_DTYPE].words[(int)values[KEY_KEEP_DTYPE]]);
+    write_text(rule->text, sizeof rule->text, parser, KEY_KEEP_EVERY);
+    write_text(rule->text_with_keep, sizeof rule->text_with_keep, parser, KEY_COUNT);
 }
 
 enum status rule_parse(struct rule *rule, const char *text, struct error *err)

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "proto/bounds.h"
-#include "proto/status.h"
+#include "proto/dtype.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -26,6 +26,13 @@ enum warmup {
 
 #define START_NOW (-1)
 
+/* Which of an average's versions go into its history. This changes no value, so it is in no saved state. */
+struct keep {
+    int64_t every;    /* 0 for none */
+    int64_t last;     /* 0 for all */
+    enum dtype dtype; /* or DTYPE_NONE for the state's */
+};
+
 struct rule {
     enum method method;
     int64_t start; /* or START_NOW */
@@ -41,9 +48,14 @@ struct rule {
     /* Rules that were written with the same settings have the same text, whatever their order and
      * spelling. Saved states hold it, so its form must not change. */
     char text[MAX_RULE_BYTES + 1];
+    struct keep keep;
+    char text_with_keep[MAX_RULE_BYTES + 1];
 };
 
 enum status rule_parse(struct rule *rule, const char *text, struct error *err);
+
+/* The gamma of a PowerEMA, for a `sigma_rel` above 0 and at most 0.3. */
+double rule_gamma_for(double sigma_rel);
 
 /* Whether two rules give a running average the same weights at the same steps. */
 bool rule_folds_alike(const struct rule *a, const struct rule *b);

@@ -12,45 +12,59 @@
 #define CHECKPOINT_PREFIX "checkpoint-"
 #define NUMBER_DIGITS 10
 
-/* A file name ends at 255 bytes. */
-#define MAX_SPELLED_BYTES 200
+/* A file name ends at 255 bytes. Runs' folders have these names, so this must not change. */
+#define CUT_AT_BYTES 195
+
+struct spelled_name state_dir_spell(const char *name)
+{
+    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
+    struct spelled_name spelled = {""};
+    const char *at = name;
+    for (; *at && strlen(spelled.chars) < CUT_AT_BYTES; at++) {
+        if (strchr(plain, *at) && (at > name || !strchr(".-", *at)))
+            text_append(spelled.chars, sizeof spelled.chars, "%c", *at);
+        else
+            text_append(spelled.chars, sizeof spelled.chars, "%%%02X", (unsigned char)*at);
+    }
+    if (*at)
+        text_append(spelled.chars, sizeof spelled.chars, "~%s",
+                    digest_text(digest_bytes(name, strlen(name), 0)).chars);
+    return spelled;
+}
 
 enum status state_dir_run_folder(struct path *folder, const char *state_dir, const char *run,
                                  struct error *err)
 {
-    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-.";
-    char name[256] = RUNS_FOLDER "/";
-    const char *at = run;
-    for (; *at && strlen(name) < MAX_SPELLED_BYTES; at++) {
-        if (strchr(plain, *at) && (at > run || !strchr(".-", *at)))
-            text_append(name, sizeof name, "%c", *at);
-        else
-            text_append(name, sizeof name, "%%%02X", (unsigned char)*at);
-    }
-    if (*at)
-        text_append(name, sizeof name, "~%s", digest_text(digest_bytes(run, strlen(run), 0)).chars);
+    char name[sizeof RUNS_FOLDER + SPELLED_NAME_BYTES];
+    snprintf(name, sizeof name, RUNS_FOLDER "/%s", state_dir_spell(run).chars);
     return path_join(folder, state_dir, name, err);
 }
 
-enum status state_dir_each_run(const char *state_dir,
-                               enum status (*visit)(void *context, const char *folder, struct error *err),
-                               void *context, struct error *err)
+enum status state_dir_each(const char *folder, const char *prefix, folder_visitor *visit, void *context,
+                           struct error *err)
 {
-    struct path runs;
     struct dirent **entries;
-    TRY(path_join(&runs, state_dir, RUNS_FOLDER, err));
-    int count = scandir(runs.chars, &entries, NULL, alphasort);
+    int count = scandir(folder, &entries, NULL, alphasort);
     if (count < 0)
-        return errno == ENOENT ? STATUS_OK : error_errno(err, "read", runs.chars);
+        return errno == ENOENT || (errno == ENOTDIR && *prefix) ? STATUS_OK
+                                                                : error_errno(err, "read", folder);
     enum status status = STATUS_OK;
     for (int i = 0; i < count; free(entries[i++])) {
-        struct path folder;
-        if (status == STATUS_OK && entries[i]->d_name[0] != '.' &&
-            (status = path_join(&folder, runs.chars, entries[i]->d_name, err)) == STATUS_OK)
-            status = visit(context, folder.chars, err);
+        const char *name = entries[i]->d_name;
+        struct path path;
+        bool wanted = *prefix ? strncmp(name, prefix, strlen(prefix)) == 0 : *name != '.';
+        if (status == STATUS_OK && wanted && (status = path_join(&path, folder, name, err)) == STATUS_OK)
+            status = visit(context, path.chars, err);
     }
     free(entries);
     return status;
+}
+
+enum status state_dir_each_run(const char *state_dir, folder_visitor *visit, void *context, struct error *err)
+{
+    struct path runs;
+    TRY(path_join(&runs, state_dir, RUNS_FOLDER, err));
+    return state_dir_each(runs.chars, "", visit, context, err);
 }
 
 enum status state_dir_checkpoint_folder(struct path *folder, const char *run_folder, uint64_t number,

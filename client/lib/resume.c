@@ -52,7 +52,7 @@ static enum status ask(struct polyak_run *run, Polyak__Resume *resume, struct ca
     for (size_t i = 0; i < run->averages.count; i++) {
         polyak__average__init(pointers[i] = &averages[i]);
         averages[i].name = run->averages.items[i].name;
-        averages[i].rule = run->averages.items[i].rule.text;
+        averages[i].rule = run->averages.items[i].rule.text_with_keep;
     }
     Polyak__Attach attach = POLYAK__ATTACH__INIT;
     attach.run = run->name;

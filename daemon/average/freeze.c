@@ -26,7 +26,14 @@ struct placement version_placement(const struct state *state, const struct versi
 
 void freeze_init(struct freeze *freeze, const struct state *state, const struct version_key *key, void *out)
 {
-    *freeze = (struct freeze){.key = *key, .placement = version_placement(state, key), .out = out};
+    struct placement placement = version_placement(state, key);
+    freeze_init_as(freeze, state, key, &placement, out);
+}
+
+void freeze_init_as(struct freeze *freeze, const struct state *state, const struct version_key *key,
+                    const struct placement *placement, void *out)
+{
+    *freeze = (struct freeze){.key = *key, .placement = *placement, .out = out};
     lanes_cut(&freeze->lanes, state->layout, &freeze->placement);
 }
 

@@ -31,6 +31,9 @@ struct placement version_placement(const struct state *state, const struct versi
 
 /* `out` has room for version_placement(), and is aligned to 64. */
 void freeze_init(struct freeze *freeze, const struct state *state, const struct version_key *key, void *out);
+/* The same with the caller's placement, which has no section that version_placement() lacks. */
+void freeze_init_as(struct freeze *freeze, const struct state *state, const struct version_key *key,
+                    const struct placement *placement, void *out);
 /* Any thread. */
 void freeze_run_lane(struct freeze *freeze, const struct state *state, const struct kernels *kernels,
                      size_t lane);

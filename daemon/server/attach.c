@@ -25,6 +25,19 @@ static enum status read_averages(struct averages *averages, const Polyak__Attach
     return STATUS_OK;
 }
 
+static enum status check_can_keep(const struct server *server, const struct averages *averages,
+                                  struct error *err)
+{
+    for (size_t i = 0; i < averages->count && !server->store.path; i++)
+        if (averages->items[i].rule.keep.every)
+            return error_set(
+                err, STATUS_INVALID,
+                "average '%s' has keep_every, but the daemon has no state folder to keep versions in; "
+                "use Sidecar(state_dir=...), or start polyakd with --state-dir",
+                averages->items[i].name);
+    return STATUS_OK;
+}
+
 static enum status check_vacant(const struct run *run, const Polyak__Attach *attach, struct error *err)
 {
     const struct book *book = &run->state.book;
@@ -61,21 +74,21 @@ static enum status take_over(struct run *run, const Polyak__Attach *attach, cons
     return STATUS_OK;
 }
 
-static enum status find_or_make(const struct request *request, struct run **run, struct error *err)
+static enum status find_or_make(const struct request *request, const struct averages *averages,
+                                struct run **run, struct error *err)
 {
     const Polyak__Attach *attach = request->message->attach;
     const struct identity *identity = &request->session->identity;
-    struct averages averages;
     struct layout layout;
-    TRY(read_averages(&averages, attach, err));
+    TRY(check_can_keep(request->server, averages, err));
     struct run *found = run_find(request->server, attach->run);
     TRY(identity_check_write(identity, attach->run, found ? found->owner : NULL, err));
     TRY(wire_unpack_table(&layout, zmq_msg_data(request->bulk), zmq_msg_size(request->bulk), err));
     if (!found) {
         shelf_make_place(request->server);
-        return run_new(request->server, attach->run, identity->owner, &layout, &averages, run, err);
+        return run_new(request->server, attach->run, identity->owner, &layout, averages, run, err);
     }
-    enum status status = take_over(found, attach, &layout, &averages, err);
+    enum status status = take_over(found, attach, &layout, averages, err);
     layout_fini(&layout);
     *run = status == STATUS_OK ? found : NULL;
     return status;
@@ -115,12 +128,16 @@ static enum status adopt_memory(struct run *run, const Polyak__Attach *attach, i
     return STATUS_OK;
 }
 
-static enum status furnish(struct run *run, const Polyak__Attach *attach, int *offered, struct error *err)
+static enum status furnish(struct run *run, const Polyak__Attach *attach, const struct averages *averages,
+                           int *offered, struct error *err)
 {
     uint64_t bytes = run_slots_bytes(run, attach->slots) + (run_is_shelved(run) ? run_memory_bytes(run) : 0);
+    uint64_t history_bytes = archiving_bytes(&run->layout, averages);
+    bytes += history_bytes > run->archiving.charge.bytes ? history_bytes - run->archiving.charge.bytes : 0;
     TRY(shelf_make_room(run->server, bytes, run, err));
     /* The whole sum first, so that a refusal tells all that the run needs. */
     TRY(budget_check(&run->server->budget, bytes, err));
+    TRY(archiving_admit(run, averages, err));
     bool own_slots = attach->resume && offered[OFFER_SLOTS] >= 0;
     TRY(run_make_slots(run, attach->slots, own_slots ? &offered[OFFER_SLOTS] : NULL, err));
     if (own_slots && offered[OFFER_STATE] >= 0 && !run->written_here) {
@@ -145,7 +162,8 @@ static void remove_if_unused(struct run *run)
         run_remove(run);
 }
 
-static enum status admit(const struct request *request, struct run *run, struct error *err)
+static enum status admit(const struct request *request, const struct averages *averages, struct run *run,
+                         struct error *err)
 {
     const Polyak__Attach *attach = request->message->attach;
     struct arrival arrival = {.request = request->message->id, .writer = attach->writer};
@@ -153,7 +171,7 @@ static enum status admit(const struct request *request, struct run *run, struct 
         arrival.timeline = attach->resume->timeline;
         TRY(wire_to_schedule(&arrival.schedule, attach->resume->schedule, &run->averages, err));
     }
-    TRY(furnish(run, attach, request->session->offered, err));
+    TRY(furnish(run, attach, averages, request->session->offered, err));
     arrival.active = true;
     run->arrival = arrival;
     run->writer = request->session;
@@ -169,8 +187,11 @@ enum status handle_attach(const struct request *request, struct error *err)
                          "this client already writes run '%s'; connect again for another",
                          request->run->name);
     struct run *run = NULL;
-    enum status status = find_or_make(request, &run, err);
-    if (status == STATUS_OK && (status = admit(request, run, err)) != STATUS_OK) {
+    struct averages averages;
+    enum status status = read_averages(&averages, request->message->attach, err);
+    if (status == STATUS_OK)
+        status = find_or_make(request, &averages, &run, err);
+    if (status == STATUS_OK && (status = admit(request, &averages, run, err)) != STATUS_OK) {
         run_drop_slots(run);
         remove_if_unused(run);
     }
@@ -221,6 +242,7 @@ void attach_finish(struct run *run, bool populated)
     }
     if (run->writer) {
         Polyak__Resumed resumed = begin_writing(run, &run->arrival);
+        archiving_note_writer(run, resumed != POLYAK__RESUMED__NOT_RESUMED);
         run->arrival.active = run->keeping.failed_at_the_end = false;
         run->written_here = true;
         run_send_timeline(run, run->arrival.request, resumed);

@@ -272,21 +272,36 @@ struct erasure {
     struct path folder;
 };
 
-static void erase(void *context, size_t lane)
+static void erase_checkpoints(void *context, size_t lane)
 {
     (void)lane;
     checkpoints_remove_all(((struct erasure *)context)->folder.chars);
 }
 
-void keeping_erase(struct run *run)
+static void erase_history(void *context, size_t lane)
 {
-    struct erasure *erasure = run->keeping.enabled ? malloc(sizeof *erasure) : NULL;
+    (void)lane;
+    struct error err;
+    if (archive_remove(((struct erasure *)context)->folder.chars, &err) != STATUS_OK)
+        log_error("a removed run's history stays: %s", err.message);
+}
+
+static void submit_erasure(struct run *run, struct pool *pool, void (*work)(void *, size_t), const char *what)
+{
+    struct erasure *erasure = malloc(sizeof *erasure);
     if (!erasure) {
-        if (run->keeping.enabled)
-            log_error("no memory to remove the checkpoints in '%s'", run->keeping.folder.chars);
+        log_error("no memory to remove the %s in '%s'", what, run->keeping.folder.chars);
         return;
     }
-    *erasure = (struct erasure){{.work = erase, .done = free, .context = erasure, .lane_count = 1},
+    *erasure = (struct erasure){{.work = work, .done = free, .context = erasure, .lane_count = 1},
                                 run->keeping.folder};
-    pool_submit(&run->server->disk, &erasure->job);
+    pool_submit(pool, &erasure->job);
+}
+
+void keeping_erase(struct run *run)
+{
+    if (!run->keeping.enabled)
+        return;
+    submit_erasure(run, &run->server->disk, erase_checkpoints, "checkpoints");
+    submit_erasure(run, &run->server->history, erase_history, "history");
 }

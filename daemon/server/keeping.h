@@ -49,7 +49,7 @@ bool keeping_is_current(const struct run *run);
 /* For a run that takes no more snapshots: whether all has been done that will be. */
 bool keeping_is_settled(const struct run *run);
 
-/* Removes the run's checkpoints, after any write that is under way. Its logs stay. */
+/* Removes the run's checkpoints and history, after any write that is under way. Its logs stay. */
 void keeping_erase(struct run *run);
 
 /* shelf.c */

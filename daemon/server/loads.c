@@ -59,6 +59,8 @@ enum status handle_restart(const struct request *request, struct error *err)
     TRY(state_restart(&run->state, &ledger, written, err));
     if (!restart->ends_load)
         metering_cancel_load(&run->metering);
+    /* A load brings meters, and a set does not. */
+    archiving_note_restart(run, written, run->metering.loaded != NULL);
     metering_begin_timeline(run);
     run->yield_until_ms = 0;
     run_send_timeline(run, request->message->id, POLYAK__RESUMED__NOT_RESUMED);

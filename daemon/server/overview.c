@@ -61,6 +61,21 @@ static json_t *describe_checkpoint(const struct keeping *keeping)
                      keeping->failure.status == STATUS_OK ? NULL : keeping->failure.message);
 }
 
+static json_t *describe_history(const struct run *run)
+{
+    const struct archiving *archiving = &run->archiving;
+    if (!run->keeping.enabled)
+        return json_null();
+    json_t *object = survey_to_json(&archiving->survey);
+    jsonx_put(&object, "error",
+              archiving->failure.status == STATUS_OK ? json_null() : json_string(archiving->failure.message));
+    jsonx_put_count(&object, "pending",
+                    archiving->unwritten + (size_t)__builtin_popcount(archiving->due) -
+                        (archiving->freezing != NULL));
+    jsonx_put_count(&object, "missed", archiving->missed);
+    return object;
+}
+
 static uint64_t lag_steps(const struct run *run)
 {
     int64_t folded = ledger_folded_step(&run->state.book.ledger, &run->averages);
@@ -87,9 +102,11 @@ json_t *overview_of_run(const struct run *run)
                           ledger->schedule.lost.last_step));
     jsonx_put(&object, "in_memory", json_boolean(!run_is_shelved(run)));
     jsonx_put(&object, "checkpoint", describe_checkpoint(&run->keeping));
+    jsonx_put(&object, "history", describe_history(run));
     jsonx_put_count(&object, "tensors", run->layout.tensor_count);
     jsonx_put_count(&object, "snapshot_bytes", run->state.slot.bytes);
-    jsonx_put_count(&object, "memory_bytes", run->charge.bytes + run->slots.charge.bytes);
+    jsonx_put_count(&object, "memory_bytes",
+                    run->charge.bytes + run->slots.charge.bytes + run->archiving.charge.bytes);
     put_costs(&object, &run->metering);
     jsonx_put(&object, "averages", describe_averages(run));
     return object;
@@ -109,6 +126,7 @@ json_t *overview_of_daemon(const struct server *server)
     jsonx_put_count(&object, "clients", server->session_count);
     jsonx_put_count(&object, "memory_bytes", server->budget.used_bytes);
     jsonx_put_count(&object, "max_memory_bytes", server->budget.limit_bytes);
+    jsonx_put_count(&object, "max_history_bytes", server->archive.limit_bytes);
     return object;
 }
 

@@ -40,12 +40,18 @@ static void pass_work(void *context, size_t lane)
     pass_run_lane(&run->state, run->server->kernels, run->slots.segment.memory, lane);
 }
 
+static void finish_pass(struct run *run)
+{
+    run->archiving.due |= archiving_due_after_pass(run);
+    pass_finish(&run->state);
+}
+
 static void replay_done(void *context)
 {
     struct run *run = context;
     if (!job_is_back(run))
         return;
-    pass_finish(&run->state);
+    finish_pass(run);
     attach_finish(run, !run->populate_failed);
 }
 
@@ -74,7 +80,7 @@ static void pass_done(void *context)
     struct run *run = context;
     if (!job_is_back(run))
         return;
-    pass_finish(&run->state);
+    finish_pass(run);
     metering_end_pass(run);
     struct slots *slots = &run->slots;
     size_t count = run->state.pass.count;
@@ -90,8 +96,9 @@ static void start_pass(struct run *run)
     pass_plan(&run->state);
     for (size_t i = 0; i < run->slots.queued && i < MAX_BATCH; i++) {
         const struct snapshot *snapshot = &run->slots.queue[i].snapshot;
+        archiving_note_pass(run, snapshot->step);
         pass_add(&run->state, snapshot);
-        if (reads_have_booked(run, snapshot->step))
+        if (reads_have_booked(run, snapshot->step) || archiving_due_after_pass(run))
             break;
     }
     pass_begin(&run->state);
@@ -109,6 +116,8 @@ static void freeze_work(void *context, size_t lane)
 static void freeze_done(void *context)
 {
     struct run *run = context;
+    if (run->archiving.freezing)
+        archiving_finish_freeze(run);
     if (!job_is_back(run))
         return;
     versions_finish_freeze(run);
@@ -119,7 +128,7 @@ static bool start_freeze(struct run *run)
 {
     bool urgent_only =
         (run->froze_last && run->slots.queued > 0) || uv_now(run->server->loop) < run->yield_until_ms;
-    if (!keeping_advance(run) && !reads_begin_freeze(run, urgent_only))
+    if (!archiving_advance(run) && !keeping_advance(run) && !reads_begin_freeze(run, urgent_only))
         return false;
     run->froze_last = true;
     submit(run, freeze_work, run->freeze.lanes.count, freeze_done);
@@ -130,7 +139,8 @@ enum status run_check_idle(struct run *run, struct error *err)
 {
     /* The last step of a checkpoint reads the tensors that are sent once where they lie. */
     bool saving_once = run->keeping.finishing && run->state.parts[PART_ONCE].bytes > 0;
-    if (!run->busy && run->slots.queued == 0 && !saving_once)
+    saving_once |= run->archiving.once_users > 0;
+    if (!run->busy && run->slots.queued == 0 && !saving_once && !run->archiving.due)
         return STATUS_OK;
     run->yield_until_ms = uv_now(run->server->loop) + YIELD_MS;
     return error_set(err, STATUS_AGAIN, "the daemon is still folding, freezing or reading it back");
@@ -140,11 +150,11 @@ void run_advance(struct run *run)
 {
     reads_answer_run(run);
     writer_finish_close(run);
-    if (run->busy || start_freeze(run))
+    if (run->busy || start_freeze(run) || run->archiving.due)
         return;
     if (run->slots.queued > 0)
         start_pass(run);
-    else if (run->server->stopping && keeping_is_settled(run))
+    else if (run->server->stopping && keeping_is_settled(run) && archiving_is_settled(&run->archiving))
         run_remove(run);
     else if (!run->writer && run->slots.segment.id)
         run_drop_slots(run);

@@ -1,7 +1,8 @@
 #include "daemon/server/reads.h"
 
-#include "daemon/server/request.h"
+#include "daemon/server/recalls.h"
 #include "daemon/server/run.h"
+#include "proto/blend.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -33,10 +34,12 @@ static struct cursor waiting_for(const struct run *run)
     return (struct cursor){.server = run->server, .stage = READ_WAITING, .run = run};
 }
 
-static void end_read(struct read *read)
+void read_end(struct read *read)
 {
     if (read->version)
         read->version->reader_count--;
+    recalls_end(read->recalling);
+    read->recalling = NULL;
     read->version = NULL;
     read->stage = READ_UNUSED;
 }
@@ -90,7 +93,7 @@ static enum status resolve(const struct run *run, const struct read *read, struc
     return STATUS_OK;
 }
 
-static void refuse(struct session *session, struct read *read, const struct run *run, const struct error *err)
+void read_refuse(struct session *session, struct read *read, const struct run *run, const struct error *err)
 {
     Polyak__Reply reply = reply_for(err);
     Polyak__Waiting waiting = POLYAK__WAITING__INIT;
@@ -101,12 +104,30 @@ static void refuse(struct session *session, struct read *read, const struct run 
         reply.waiting = &waiting;
     }
     session_send(session, read->id, &reply, NULL);
-    end_read(read);
+    read_end(read);
+}
+
+void read_serve(struct session *session, struct read *read, struct run *run, Polyak__Label *label)
+{
+    read->stage = READ_HOLDING;
+    read->since_ms = uv_now(run->server->loop);
+    read->held_step = label->step;
+    read->held_timeline = label->timeline;
+    read->held_bytes = label->bytes;
+    label->table = run->state.book.run_id;
+    label->cohort = run->state.book.ledger.schedule.cohort;
+    Polyak__Reply reply = reply_for(NULL);
+    reply.body_case = POLYAK__REPLY__BODY_LABEL;
+    reply.label = label;
+    zmq_msg_t table;
+    zmq_msg_init(&table);
+    if (read->known_table != run->state.book.run_id)
+        zmq_msg_copy(&table, &run->table);
+    session_send(session, read->id, &reply, &table);
 }
 
 static void serve(struct session *session, struct read *read, struct run *run, struct version *version)
 {
-    read->stage = READ_HOLDING;
     read->version = version;
     version->reader_count++;
     version->used_ms = uv_now(run->server->loop);
@@ -115,20 +136,11 @@ static void serve(struct session *session, struct read *read, struct run *run, s
     label.step = version->key.step;
     label.timeline = version->key.timeline;
     label.bytes = version->bytes;
-    label.table = run->state.book.run_id;
     label.wide = run->averages.items[version->key.average].rule.wide;
     label.lost = run->state.book.ledger.schedule.lost.count;
-    label.cohort = run->state.book.ledger.schedule.cohort;
     label.segment = version->segment.id;
     label.generation = version->generation;
-    Polyak__Reply reply = reply_for(NULL);
-    reply.body_case = POLYAK__REPLY__BODY_LABEL;
-    reply.label = &label;
-    zmq_msg_t table;
-    zmq_msg_init(&table);
-    if (read->known_table != run->state.book.run_id)
-        zmq_msg_copy(&table, &run->table);
-    session_send(session, read->id, &reply, &table);
+    read_serve(session, read, run, &label);
 }
 
 static enum status try_serve(struct session *session, struct read *read, struct run *run, struct error *err)
@@ -152,12 +164,12 @@ static void answer(struct session *session, struct read *read)
     struct run *run;
     enum status status = run_lookup(session, read->run, &run, &err);
     if (status == STATUS_OK)
-        status = try_serve(session, read, run, &err);
+        status = (recalls_concern(run, read) ? recalls_begin : try_serve)(session, read, run, &err);
     else if (status == STATUS_NOT_FOUND && read->want == POLYAK__WANT__NEXT)
         status = err.status = STATUS_AGAIN;
     bool patient = status == STATUS_AGAIN && uv_now(session->server->loop) - read->since_ms < read->wait_ms;
     if (status != STATUS_OK && !patient)
-        refuse(session, read, run, &err);
+        read_refuse(session, read, run, &err);
 }
 
 void reads_answer(struct server *server)
@@ -175,7 +187,8 @@ void reads_answer_run(struct run *run)
 void reads_refuse(const struct run *run, const struct error *err)
 {
     for (struct cursor at = waiting_for(run); cursor_next(&at);)
-        refuse(at.session, at.read, run, err);
+        if (!recalls_concern(run, at.read))
+            read_refuse(at.session, at.read, run, err);
 }
 
 bool reads_begin_freeze(struct run *run, bool urgent_only)
@@ -189,7 +202,8 @@ bool reads_begin_freeze(struct run *run, bool urgent_only)
         bool urgent = at.read->want == POLYAK__WANT__EXACTLY || at.session == run->writer;
         bool ahead = !best.read || urgent > best_is_urgent ||
                      (urgent == best_is_urgent && at.read->since_ms < best.read->since_ms);
-        if (ahead && (urgent || !urgent_only) && resolve(run, at.read, &key, &err) == STATUS_OK) {
+        if (ahead && (urgent || !urgent_only) && !recalls_concern(run, at.read) &&
+            resolve(run, at.read, &key, &err) == STATUS_OK) {
             best = at;
             best_key = key;
             best_is_urgent = urgent;
@@ -205,7 +219,7 @@ bool reads_begin_freeze(struct run *run, bool urgent_only)
         return false;
     if (versions_begin_freeze(run, version, &best_key, &err) == STATUS_OK)
         return true;
-    refuse(best.session, best.read, run, &err);
+    read_refuse(best.session, best.read, run, &err);
     return false;
 }
 
@@ -223,7 +237,21 @@ bool reads_are_moving(const struct run *run)
         if (version->stage == VERSION_FREEZING ||
             (version->reader_count > 0 && uv_now(run->server->loop) - version->used_ms <= READ_STALL_MS))
             return true;
+    for (struct cursor at = {.server = run->server, .stage = READ_HOLDING, .run = run}; cursor_next(&at);)
+        if (at.read->recalling && uv_now(run->server->loop) - at.read->since_ms <= READ_STALL_MS)
+            return true;
     return false;
+}
+
+void reads_evict_recalls(const struct run *run)
+{
+    for (struct cursor at = {.server = run->server, .stage = READ_HOLDING, .run = run}; cursor_next(&at);)
+        if (at.read->recalling)
+            read_end(at.read);
+    for (struct cursor at = waiting_for(run); cursor_next(&at);) {
+        recalls_end(at.read->recalling);
+        at.read->recalling = NULL;
+    }
 }
 
 void reads_evict(struct server *server, struct version *version)
@@ -231,13 +259,13 @@ void reads_evict(struct server *server, struct version *version)
     for (struct cursor at = {.server = server, .stage = READ_HOLDING};
          version->reader_count && cursor_next(&at);)
         if (at.read->version == version)
-            end_read(at.read);
+            read_end(at.read);
 }
 
 void reads_drop(struct session *session)
 {
     for (size_t i = 0; i < MAX_READS_PER_SESSION; i++)
-        end_read(&session->reads[i]);
+        read_end(&session->reads[i]);
 }
 
 static struct read *find_read(struct session *session, uint64_t id)
@@ -270,33 +298,46 @@ static enum status read_init(struct read *read, const struct request *request, s
         .wait_ms = fetch->wait_ms < MAX_WAIT_MS ? fetch->wait_ms : MAX_WAIT_MS,
     };
     TRY(name_check("a run", fetch->run, err));
-    TRY(name_check("an average", fetch->average, err));
+    TRY(blend_check_text(fetch->average, err));
     TRY(dtype_parse_float(fetch->dtype, &read->floats, err));
-    if ((unsigned)fetch->want > POLYAK__WANT__STATE)
+    if ((unsigned)fetch->want > POLYAK__WANT__KEPT)
         return error_set(err, STATUS_PROTOCOL, "the fetch wants something that this daemon does not know");
     snprintf(read->run, sizeof read->run, "%s", fetch->run);
     snprintf(read->average, sizeof read->average, "%s", fetch->average);
     return STATUS_OK;
 }
 
-enum status handle_fetch(const struct request *request, struct error *err)
+static enum status admit(const struct request *request, const struct read *wanted, struct error *err)
 {
     struct session *session = request->session;
-    struct read wanted;
-    TRY(read_init(&wanted, request, err));
-    if (find_read(session, wanted.id))
-        return error_set(err, STATUS_INVALID, "read %" PRIu64 " is already open", wanted.id);
+    if (find_read(session, wanted->id))
+        return error_set(err, STATUS_INVALID, "read %" PRIu64 " is already open", wanted->id);
     struct read *read = session->reads;
     while (read->stage != READ_UNUSED)
         if (++read == session->reads + MAX_READS_PER_SESSION)
             return error_set(err, STATUS_LIMIT,
                              "this client has %d versions open, which is the limit; free one",
                              MAX_READS_PER_SESSION);
-    TRY(watch_register(session, &wanted, err));
-    *read = wanted;
+    TRY(watch_register(session, wanted, err));
+    *read = *wanted;
     answer(session, read);
-    advance_run_of(request->server, &wanted);
+    advance_run_of(request->server, wanted);
     return STATUS_OK;
+}
+
+enum status handle_fetch(const struct request *request, struct error *err)
+{
+    struct read wanted;
+    TRY(read_init(&wanted, request, err));
+    return admit(request, &wanted, err);
+}
+
+enum status handle_history(const struct request *request, struct error *err)
+{
+    struct read wanted = {.stage = READ_WAITING, .id = request->message->id, .lists = true};
+    TRY(name_check("a run", request->message->history->run, err));
+    snprintf(wanted.run, sizeof wanted.run, "%s", request->message->history->run);
+    return admit(request, &wanted, err);
 }
 
 enum status handle_pull(const struct request *request, struct error *err)
@@ -307,12 +348,15 @@ enum status handle_pull(const struct request *request, struct error *err)
         return error_set(err, STATUS_STALE,
                          "the version is gone: its buffer was needed, or its run was removed");
     struct version *version = read->version;
-    if (pull->bytes > MAX_CHUNK_BYTES || pull->offset > version->bytes ||
-        pull->bytes > version->bytes - pull->offset)
+    if (pull->bytes > MAX_CHUNK_BYTES || pull->offset > read->held_bytes ||
+        pull->bytes > read->held_bytes - pull->offset)
         return error_set(err, STATUS_INVALID,
                          "cannot pull %" PRIu32 " bytes at %" PRIu64 ": the version has %" PRIu64
                          ", and a chunk at most %" PRIu64,
-                         pull->bytes, pull->offset, version->bytes, MAX_CHUNK_BYTES);
+                         pull->bytes, pull->offset, read->held_bytes, MAX_CHUNK_BYTES);
+    read->since_ms = uv_now(request->server->loop);
+    if (read->recalling)
+        return recalls_pull(request, read->recalling, err);
     zmq_msg_t chunk;
     if (!wire_frame(&chunk, version->segment.memory + VERSION_HEAD_BYTES + pull->offset, pull->bytes))
         return error_no_memory(err);
@@ -329,7 +373,7 @@ enum status handle_release(const struct request *request, struct error *err)
     if (read) {
         if (read->stage == READ_HOLDING && request->message->release->complete)
             watch_note_complete(request->session, read);
-        end_read(read);
+        read_end(read);
         advance_run_of(request->server, read);
     }
     return request_done(request);

@@ -5,6 +5,7 @@
 
 #include "proto/wire.h"
 
+struct recalling;
 struct run;
 struct server;
 struct session;
@@ -20,25 +21,37 @@ struct read {
     enum read_stage stage;
     uint64_t id;
     char run[MAX_NAME_BYTES + 1];
-    char average[MAX_NAME_BYTES + 1];
+    char average[MAX_RULE_BYTES + 1]; /* or a blend */
+    bool lists;                       /* it is a History, and holds nothing */
     enum dtype floats;
     Polyak__Want want;
     int64_t step;
     uint64_t timeline;
     uint64_t known_table;
     uint64_t watch;
-    uint64_t since_ms, wait_ms;
-    struct version *version; /* while holding */
+    uint64_t since_ms; /* when it came, or while holding when it last pulled */
+    uint64_t wait_ms;
+    struct recalling *recalling; /* for a read of the history, from when its files are being opened */
+
+    /* While holding. */
+    struct version *version; /* unless it is recalling */
+    int64_t held_step;
+    uint64_t held_timeline, held_bytes;
 };
 
 /* A reader that follows an average, and is owed its final version. */
 struct watch {
     uint64_t id; /* 0 if unused */
     char run[MAX_NAME_BYTES + 1];
-    char average[MAX_NAME_BYTES + 1];
+    char average[MAX_RULE_BYTES + 1];
     uint64_t timeline; /* with `step`, the last version that it read in full */
     int64_t step;
 };
+
+/* The ways out of waiting. read_serve() adds the run's part of the label. `run` may be NULL for a refusal. */
+void read_serve(struct session *session, struct read *read, struct run *run, Polyak__Label *label);
+void read_refuse(struct session *session, struct read *read, const struct run *run, const struct error *err);
+void read_end(struct read *read);
 
 /* Answers the waiting reads that can be served, have failed or have waited long enough. */
 void reads_answer(struct server *server);
@@ -59,6 +72,8 @@ bool reads_are_moving(const struct run *run);
 /* Ends the reads that hold `version`, or that belong to `session`. */
 void reads_evict(struct server *server, struct version *version);
 void reads_drop(struct session *session);
+/* Takes a removed run's history from its readers. */
+void reads_evict_recalls(const struct run *run);
 
 /* watches.c */
 enum status watch_register(struct session *session, const struct read *read, struct error *err);

@@ -2,6 +2,7 @@
 #include "daemon/meters/lines.h"
 #include "daemon/server/request.h"
 #include "daemon/server/run.h"
+#include "proto/blend.h"
 #include "proto/host.h"
 #include "proto/jsonx.h"
 
@@ -196,9 +197,9 @@ enum status handle_score(const struct request *request, struct error *err)
     const Polyak__Score *score = request->message->score;
     struct run *run;
     struct series *series[MAX_SERIES];
-    size_t index;
+    struct blend blend;
     TRY(run_lookup(request->session, score->run, &run, err));
-    TRY(averages_find(&run->averages, run->name, score->average, &index, err));
+    TRY(blend_parse(&blend, &run->averages, run->name, score->average, err));
     if (score->n_names != score->n_values || score->n_names > MAX_SERIES || score->step < 0)
         return error_set(err, STATUS_INVALID,
                          "scores need a step from 0, and a value for each of at most %d names", MAX_SERIES);

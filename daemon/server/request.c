@@ -90,6 +90,7 @@ static const struct route {
     [POLYAK__REQUEST__BODY_PULL] = {handle_pull},
     [POLYAK__REQUEST__BODY_RELEASE] = {handle_release},
     [POLYAK__REQUEST__BODY_UNWATCH] = {handle_unwatch},
+    [POLYAK__REQUEST__BODY_HISTORY] = {handle_history},
     [POLYAK__REQUEST__BODY_DEFINE] = {handle_define, true},
     [POLYAK__REQUEST__BODY_RECORD] = {handle_record, true},
     [POLYAK__REQUEST__BODY_PARAMETERS] = {handle_parameters, true},

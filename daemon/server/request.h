@@ -42,7 +42,7 @@ handler handle_push, handle_commit;
 /* loads.c */
 handler handle_load, handle_write, handle_restart;
 /* reads.c */
-handler handle_fetch, handle_pull, handle_release;
+handler handle_fetch, handle_history, handle_pull, handle_release;
 /* records.c */
 handler handle_define, handle_record, handle_parameters, handle_score, handle_meters;
 /* watches.c */

@@ -52,6 +52,7 @@ static enum status run_init(struct run *run, struct error *err)
     state_init(&run->state, &run->layout, &run->averages);
     run->state.book.run_id = host_random();
     TRY(wire_pack_table(&run->table, &run->layout, err));
+    archiving_init(&run->archiving);
     TRY(keeping_init(run, err));
     return metering_init(run, err);
 }
@@ -96,9 +97,11 @@ void run_remove(struct run *run)
         run->removed = true;
         for (size_t i = 0; i < VERSION_COUNT; i++)
             reads_evict(server, &run->versions[i]);
+        reads_evict_recalls(run);
     }
-    if (run->busy || run->keeping.busy)
+    if (run->busy || run->keeping.busy || run->archiving.holds > 0)
         return;
+    charge_fini(&run->archiving.charge);
     run_drop_slots(run);
     run_drop_memory(run);
     keeping_fini(&run->keeping);

@@ -6,6 +6,7 @@
 
 #include "daemon/average/pass.h"
 #include "daemon/average/recovery.h"
+#include "daemon/server/archiving.h"
 #include "daemon/server/keeping.h"
 #include "daemon/server/metering.h"
 #include "daemon/server/session.h"
@@ -63,6 +64,7 @@ struct run {
     struct inflow loads[PART_ONCE + 1];
     struct metering metering;
     struct keeping keeping;
+    struct archiving archiving;
     uint64_t refused; /* snapshots that arrived with NaN or Inf */
 
     struct session *writer;
@@ -71,7 +73,6 @@ struct run {
     struct arrival arrival;
     struct pending closing;
     uint64_t closed_ms, linger_ms;
-    uint64_t told_activity; /* file_activity() when the closing writer last heard of it */
 
     struct job job;
     bool busy;

@@ -50,6 +50,18 @@ static enum status listen_everywhere(struct server *server, struct error *err)
     return STATUS_OK;
 }
 
+/* Every pool is made whatever the result, so that each can be ended. */
+static enum status start_threads(struct server *server, struct error *err)
+{
+    size_t workers = server->options->thread_count;
+    bool on_disk = server->options->state_dir != NULL;
+    bool failed = pool_init(&server->pool, server->loop, workers, err) != STATUS_OK;
+    failed |= pool_init(&server->disk, server->loop, on_disk, err) != STATUS_OK;
+    failed |= pool_init(&server->history, server->loop, on_disk, err) != STATUS_OK;
+    failed |= pool_init(&server->blending, server->loop, on_disk ? workers : 0, err) != STATUS_OK;
+    return failed ? err->status : STATUS_OK;
+}
+
 enum status server_init(struct server *server, uv_loop_t *loop, const struct options *options,
                         const struct kernels *kernels, struct error *err)
 {
@@ -63,11 +75,10 @@ enum status server_init(struct server *server, uv_loop_t *loop, const struct opt
     uv_timer_init(loop, &server->tick);
     server->tick.data = server;
     uv_timer_start(&server->tick, on_tick, TICK_MS, TICK_MS);
-    enum status workers = pool_init(&server->pool, loop, options->thread_count, err);
-    TRY(pool_init(&server->disk, loop, options->state_dir ? 1 : 0, err));
-    TRY(workers);
+    TRY(start_threads(server, err));
     TRY(access_init(&server->access, options->keys, err));
     TRY(store_init(&server->store, options->state_dir, err));
+    TRY(archive_init(&server->archive, options->state_dir, options->max_history_bytes, err));
     if (options->metrics)
         TRY(http_init(&server->http, server, options->metrics, err));
     TRY(transport_init(&server->transport, server, err));
@@ -109,6 +120,8 @@ void server_fini(struct server *server)
 {
     pool_fini(&server->pool);
     pool_fini(&server->disk);
+    pool_fini(&server->history);
+    pool_fini(&server->blending);
     access_fini(&server->access);
     store_fini(&server->store);
     REQUIRE(server->budget.used_bytes == 0);

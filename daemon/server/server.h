@@ -10,6 +10,7 @@
 #include "daemon/server/http.h"
 #include "daemon/server/listener.h"
 #include "daemon/server/transport.h"
+#include "daemon/store/archive.h"
 #include "daemon/store/store.h"
 #include "daemon/system/budget.h"
 #include "daemon/system/pool.h"
@@ -22,7 +23,11 @@ struct server {
     uv_timer_t tick;
     bool stopping;
     struct pool pool;
-    struct pool disk; /* one thread, so that checkpoints and removals keep their order */
+    struct pool disk;       /* one thread, so that checkpoints and removals keep their order */
+    struct pool history;    /* one thread too, for all that touches the histories' folders */
+    struct pool blending;   /* works out the chunks that readers of a history pull */
+    struct archive archive; /* the history thread's */
+    size_t open_kept_files;
     struct access access;
     struct budget budget;
     struct store store;

@@ -8,6 +8,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+/* A client that has too many replies unread loses the next. */
+#define PROGRESS_MS 50
+
 enum status session_new(struct server *server, const struct peer *peer, struct session **session,
                         struct error *err)
 {
@@ -91,4 +94,18 @@ void session_answer(struct session *session, uint64_t id, const struct error *er
 {
     Polyak__Reply reply = reply_for(err);
     session_send(session, id, &reply, NULL);
+}
+
+void session_tell_progress(struct session *session)
+{
+    uint64_t now_ms = uv_now(session->server->loop);
+    if (file_activity() == session->told_activity || now_ms - session->told_ms < PROGRESS_MS)
+        return;
+    session->told_ms = now_ms;
+    session->told_activity = file_activity();
+    Polyak__Empty empty = POLYAK__EMPTY__INIT;
+    Polyak__Reply reply = reply_for(NULL);
+    reply.body_case = POLYAK__REPLY__BODY_PROGRESS;
+    reply.progress = &empty;
+    session_send(session, 0, &reply, NULL);
 }

@@ -15,7 +15,8 @@ struct session {
     struct identity identity;
     int offered[OFFER_COUNT]; /* descriptors for its next Attach, or -1 */
     uint64_t seen_ms;
-    bool used; /* for more than its Hello */
+    uint64_t told_activity, told_ms; /* file_activity() when it last heard of it */
+    bool used;                       /* for more than its Hello */
     struct handoff *handoff;
     struct run *run; /* the one that it writes */
     struct read reads[MAX_READS_PER_SESSION];
@@ -38,3 +39,6 @@ void sessions_expire(struct server *server);
 /* Answers request `id`: with a reply and perhaps bulk data, or with success (NULL) or a failure alone. */
 void session_send(struct session *session, uint64_t id, Polyak__Reply *reply, zmq_msg_t *bulk);
 void session_answer(struct session *session, uint64_t id, const struct error *err);
+/* Says that the disk is at work, if it is. A large file takes longer than a client's timeout, which counts
+ * from the last progress. */
+void session_tell_progress(struct session *session);

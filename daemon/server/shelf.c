@@ -38,11 +38,14 @@ static enum status add_run(void *context, const struct checkpoint *checkpoint, s
     TRY(board_from_json(json_object_get(stored->body, "meters"), &board, err));
     enum status status =
         run_new(finding->server, stored->name, stored->owner, &stored->layout, &stored->averages, &run, err);
-    if (status == STATUS_OK)
-        take_checkpoint(run, checkpoint->number, &stored->book, board);
-    else
+    if (status != STATUS_OK) {
         board_free(board);
-    return status;
+        return status;
+    }
+    take_checkpoint(run, checkpoint->number, &stored->book, board);
+    if (history_survey(&run->archiving.survey, finding->folder, &run->averages, err) != STATUS_OK)
+        log_error("the status of run '%s' lacks its history: %s", run->name, err->message);
+    return STATUS_OK;
 }
 
 static enum status find_run(void *context, const char *folder, struct error *err)
@@ -164,8 +167,8 @@ static struct run *oldest_to_leave(const struct server *server, const struct run
     struct run *oldest = NULL;
     for (size_t i = 0; i < server->run_count; i++) {
         struct run *run = server->runs[i];
-        bool quiet = !run->writer && !run->busy && !reads_are_moving(run) &&
-                     (!run->keeping.enabled || keeping_is_current(run));
+        bool quiet = !run->writer && !run->busy && archiving_is_settled(&run->archiving) &&
+                     !reads_are_moving(run) && (!run->keeping.enabled || keeping_is_current(run));
         if (may_leave(run, spared) && quiet && (!oldest || run->closed_ms < oldest->closed_ms))
             oldest = run;
     }

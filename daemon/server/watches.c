@@ -1,5 +1,5 @@
 /* Who follows which average, so that a closing run can tell them, and wait for them. */
-#include "daemon/server/request.h"
+#include "daemon/server/recalls.h"
 #include "daemon/server/run.h"
 
 #include <string.h>
@@ -15,9 +15,10 @@ static struct watch *find_watch(struct session *session, uint64_t id)
 /* The step of the watched average's final version, or NO_STEP if this run has none for it. */
 static int64_t final_step(const struct run *run, const struct watch *watch)
 {
-    int index =
-        watch->id && strcmp(watch->run, run->name) == 0 ? averages_index(&run->averages, watch->average) : -1;
-    return index < 0 || run->state.book.loading ? NO_STEP : run->state.book.ledger.clocks[index].step;
+    if (!watch->id || strcmp(watch->run, run->name) != 0 || run->state.book.loading)
+        return NO_STEP;
+    int index = averages_index(&run->averages, watch->average);
+    return index < 0 ? recalls_newest_step(run, watch->average) : run->state.book.ledger.clocks[index].step;
 }
 
 static void announce_close(struct session *session, const struct watch *watch, const struct run *run)
@@ -61,8 +62,8 @@ void watch_note_complete(struct session *session, const struct read *read)
 {
     struct watch *watch = read->watch ? find_watch(session, read->watch) : NULL;
     if (watch) {
-        watch->timeline = read->version->key.timeline;
-        watch->step = read->version->key.step;
+        watch->timeline = read->held_timeline;
+        watch->step = read->held_step;
     }
 }
 

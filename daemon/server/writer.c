@@ -28,23 +28,14 @@ enum status handle_close(const struct request *request, struct error *err)
     return STATUS_OK;
 }
 
-/* A large checkpoint takes longer than the writer's timeout, which counts from the last progress. */
-static void tell_of_progress(struct run *run)
-{
-    if (file_activity() == run->told_activity)
-        return;
-    run->told_activity = file_activity();
-    Polyak__Empty empty = POLYAK__EMPTY__INIT;
-    Polyak__Reply reply = reply_for(NULL);
-    reply.body_case = POLYAK__REPLY__BODY_PROGRESS;
-    reply.progress = &empty;
-    session_send(run->writer, 0, &reply, NULL);
-}
-
 void writer_finish_close(struct run *run)
 {
     if (!run->closing.active || run->slots.queued > 0)
         return;
+    if (!archiving_is_settled(&run->archiving)) {
+        session_tell_progress(run->writer);
+        return;
+    }
     uint64_t now_ms = uv_now(run->server->loop);
     if (!run->state.book.closed) {
         run->state.book.closed = true;
@@ -58,7 +49,7 @@ void writer_finish_close(struct run *run)
     bool expected = reads_are_moving(run) || (waited_ms < LINGER_MS && watches_lack_final(run));
     bool settled = keeping_is_settled(run);
     if (!settled)
-        tell_of_progress(run);
+        session_tell_progress(run->writer);
     if ((expected && waited_ms < run->linger_ms) || !settled)
         return;
     session_answer(run->writer, run->closing.request, NULL);

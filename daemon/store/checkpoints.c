@@ -3,6 +3,7 @@
 #include "daemon/system/log.h"
 #include "proto/digest.h"
 #include "proto/jsonx.h"
+#include "proto/saved_run.h"
 #include "proto/source.h"
 
 #include <dirent.h>
@@ -177,81 +178,22 @@ json_t *checkpoint_describe(const char *name, const char *owner, const struct st
     return body;
 }
 
-static bool read_dims(json_t *list, size_t ndim, int64_t *dims)
-{
-    for (size_t i = 0; i < ndim; i++)
-        dims[i] = json_is_integer(json_array_get(list, i)) ? json_integer_value(json_array_get(list, i)) : -1;
-    return json_is_array(list) && json_array_size(list) == ndim;
-}
-
-/* `dims` has room for three lists of the tensor's length. */
-static bool read_tensor(json_t *json, struct tensor_spec *spec, int64_t *dims)
-{
-    const char *role;
-    json_t *lists[3] = {0};
-    if (jsonx_unpack(json, "{s:s, s:s, s:s, s:o, s?s, s?o, s?o}", "name", &spec->name, "dtype", &spec->dtype,
-                     "role", &role, "shape", &lists[0], "tied_to", &spec->tied_to, "global_shape", &lists[1],
-                     "offset", &lists[2]) != 0)
-        return false;
-    while (spec->role < ROLE_COUNT && strcmp(role_name(spec->role), role) != 0)
-        spec->role++;
-    spec->ndim = json_array_size(lists[0]);
-    const int64_t **targets[] = {&spec->shape, &spec->global_shape, &spec->offset};
-    for (size_t i = 0; i < 3; i++) {
-        if (lists[i] && !read_dims(lists[i], spec->ndim, dims + i * spec->ndim))
-            return false;
-        *targets[i] = lists[i] ? dims + i * spec->ndim : NULL;
-    }
-    return true;
-}
-
-static enum status read_layout(struct layout *layout, json_t *tensors, struct error *err)
-{
-    size_t count = json_array_size(tensors);
-    size_t dim_count = 0;
-    for (size_t i = 0; i < count; i++)
-        dim_count += 3 * json_array_size(json_object_get(json_array_get(tensors, i), "shape"));
-    struct tensor_spec *specs = calloc(count + 1, sizeof *specs);
-    int64_t *dims = calloc(dim_count + 1, sizeof *dims);
-    enum status status = specs && dims ? STATUS_OK : error_no_memory(err);
-    for (size_t i = 0, used = 0; status == STATUS_OK && i < count; used += 3 * specs[i++].ndim)
-        if (!read_tensor(json_array_get(tensors, i), &specs[i], dims + used))
-            status = jsonx_refuse(err, "tensor %zu in the manifest is incomplete", i);
-    if (status == STATUS_OK)
-        status = layout_init(layout, specs, count, err);
-    free(specs);
-    free(dims);
-    return status;
-}
-
 enum status stored_run_init(struct stored_run *stored, json_t *body, struct error *err)
 {
-    const char *id;
-    const char *writer;
-    json_int_t timeline;
-    json_int_t skipped;
-    json_int_t rejected;
-    int closed;
-    json_t *tensors;
+    struct saved_run saved;
     *stored = (struct stored_run){.body = body};
-    struct book *book = &stored->book;
-    if (jsonx_unpack(body, "{s:{s:s, s:s, s:s, s:s, s:I, s:b, s:I, s:I, s:o}}", "run", "name", &stored->name,
-                     "owner", &stored->owner, "id", &id, "writer", &writer, "timeline", &timeline, "closed",
-                     &closed, "skipped", &skipped, "rejected", &rejected, "tensors", &tensors) != 0)
-        return jsonx_refuse(err, "the manifest does not describe a run");
-    TRY(name_check("a run", stored->name, err));
-    TRY(saved_to_ledger(body, &stored->averages, &book->ledger, err));
-    TRY(read_layout(&stored->layout, tensors, err));
-    book->run_id = strtoull(id, NULL, 16);
-    book->writer = strtoull(writer, NULL, 16);
-    book->timeline = (uint64_t)timeline;
-    book->closed = (uint32_t)closed;
-    book->has_once = json_object_get(body, "once") || placement_of_once(&stored->layout).bytes == 0;
-    book->ledger.schedule.skipped = (uint64_t)skipped;
-    book->ledger.schedule.rejected = (uint64_t)rejected;
-    const char *cohort = json_string_value(json_object_get(body, "cohort"));
-    book->ledger.schedule.cohort = cohort ? strtoull(cohort, NULL, 16) : 0;
-    return book_check(book, &stored->averages, err);
+    TRY(saved_to_run(body, &saved, &stored->layout, &stored->averages, err));
+    stored->name = saved.name;
+    stored->owner = saved.owner;
+    stored->book = (struct book){
+        .run_id = saved.id,
+        .writer = saved.writer,
+        .closed = saved.closed,
+        .timeline = saved.timeline,
+        .has_once = json_object_get(body, "once") || placement_of_once(&stored->layout).bytes == 0,
+        .ledger = saved.ledger,
+    };
+    return book_check(&stored->book, &stored->averages, err);
 }
 
 void stored_run_fini(struct stored_run *stored)
