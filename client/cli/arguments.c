@@ -20,6 +20,8 @@ static const struct row {
     [FLAG_OUTPUT] = {"--output", "-o", "FILE", "the safetensors file to write"},
     [FLAG_DTYPE] = {"--dtype", NULL, "DTYPE", "float16, bfloat16, float32 or float64 (default: the model's)"},
     [FLAG_MIN_STEP] = {"--min-step", NULL, "N", "wait until the average has reached this step"},
+    [FLAG_STEP] = {"--step", NULL, "N", "the version that was kept at this step, or the blend as of it"},
+    [FLAG_STATE_DIR] = {"--state-dir", NULL, "DIR", "read this state folder instead of asking a daemon"},
 };
 
 static void print_help(const struct command *command)

@@ -17,11 +17,14 @@ enum flag {
     FLAG_OUTPUT,
     FLAG_DTYPE,
     FLAG_MIN_STEP,
+    FLAG_STEP,
+    FLAG_STATE_DIR,
     FLAG_COUNT,
 };
 
 #define FLAG(name) (1U << FLAG_##name)
 #define CLIENT_FLAGS (FLAG(ENDPOINT) | FLAG(KEY) | FLAG(TIMEOUT))
+#define READER_FLAGS (CLIENT_FLAGS | FLAG(STATE_DIR))
 
 struct invocation {
     const struct command *command;
@@ -40,8 +43,8 @@ struct command {
     int (*run)(const struct invocation *call); /* gives the exit code */
 };
 
-extern const struct command command_status, command_top, command_meters, command_fetch, command_rm,
-    command_keygen, command_verify;
+extern const struct command command_status, command_top, command_meters, command_fetch, command_history,
+    command_rm, command_keygen, command_verify;
 
 /* main.c */
 /* Whether SIGINT or SIGTERM has come. */

@@ -3,25 +3,34 @@
 #include "proto/dtype.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 static void report(const struct polyak_version *version)
 {
     size_t count = polyak_version_tensor_count(version);
     fprintf(stderr, "wrote %zu tensor%s from step %" PRId64 "\n", count, count == 1 ? "" : "s",
             polyak_version_step(version));
+    if (!isnan(polyak_version_fit_error(version)))
+        fprintf(stderr, "fit error %.2g\n", polyak_version_fit_error(version));
+    if (polyak_version_warning(version))
+        fprintf(stderr, "polyak: %s\n", polyak_version_warning(version));
 }
 
 static int run(const struct invocation *call)
 {
     double min_step = 0;
+    double step = 0;
     enum dtype dtype;
     struct error err;
     if (!call->flags[FLAG_OUTPUT] || !*call->flags[FLAG_OUTPUT])
         return fail_usage(call->command, "fetch needs -o FILE");
     if (dtype_parse_float(call->flags[FLAG_DTYPE], &dtype, &err) != STATUS_OK)
         return fail_usage(call->command, "%s", err.message);
-    if (!arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step))
+    if (!arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step) ||
+        !arguments_number(call, FLAG_STEP, 0, 0x1p53, true, &step))
         return EXIT_USAGE;
+    if (call->flags[FLAG_STEP] && call->flags[FLAG_MIN_STEP])
+        return fail_usage(call->command, "give --step or --min-step, not both");
 
     struct progress progress = {0};
     struct polyak_fetch_options options = {
@@ -31,6 +40,8 @@ static int run(const struct invocation *call)
         .min_step = (int64_t)min_step,
         .progress = progress_update,
         .context = &progress,
+        .kept = call->flags[FLAG_STEP] != NULL,
+        .step = (int64_t)step,
     };
     struct polyak_version *version;
     enum polyak_status status =
@@ -50,9 +61,9 @@ static int run(const struct invocation *call)
 }
 
 const struct command command_fetch = {"fetch",
-                                      "RUN AVERAGE -o FILE [--dtype D] [--min-step N]",
-                                      "Write an average to a safetensors file",
+                                      "RUN AVERAGE -o FILE [--dtype D] [--min-step N | --step N]",
+                                      "Write an average, or a blend of kept versions, to a safetensors file",
                                       2,
                                       2,
-                                      CLIENT_FLAGS | FLAG(OUTPUT) | FLAG(DTYPE) | FLAG(MIN_STEP),
+                                      READER_FLAGS | FLAG(STEP) | FLAG(OUTPUT) | FLAG(DTYPE) | FLAG(MIN_STEP),
                                       run};

@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&command_status, &command_top, &command_meters,
-                                                 &command_fetch,  &command_rm,  &command_keygen,
-                                                 &command_verify, NULL};
+static const struct command *const commands[] = {&command_status, &command_top,     &command_meters,
+                                                 &command_fetch,  &command_history, &command_rm,
+                                                 &command_keygen, &command_verify,  NULL};
 
 static struct polyak_client *volatile interruptible;
 static volatile sig_atomic_t caught_signal;
@@ -43,6 +43,7 @@ static int run_with_client(struct invocation *call)
         .size = sizeof options,
         .endpoint = call->flags[FLAG_ENDPOINT],
         .key = call->flags[FLAG_KEY],
+        .state_dir = call->flags[FLAG_STATE_DIR],
         .timeout_ms = (uint64_t)(seconds * 1000),
     };
     enum polyak_status status = polyak_client_new(&options, &call->client);

@@ -25,5 +25,5 @@ const struct command command_meters = {"meters",
                                        "Show a run's meters, and its evaluators' scores",
                                        1,
                                        1,
-                                       CLIENT_FLAGS | FLAG(JSON),
+                                       READER_FLAGS | FLAG(JSON),
                                        run};

@@ -19,12 +19,17 @@ polyak - inspect polyakd's runs, and fetch their averages
 *meters* _RUN_ [*--json*]
 	Show a run's meters, and its evaluators' scores.
 
-*fetch* _RUN_ _AVERAGE_ *-o* _FILE_ [*--dtype* _DTYPE_] [*--min-step* _N_]
-	Write an average to a safetensors file.
+*fetch* _RUN_ _AVERAGE_ *-o* _FILE_ [*--dtype* _DTYPE_] [*--min-step* _N_ | *--step* _N_]
+	Write an average to a safetensors file. _AVERAGE_ may be a blend of kept
+	versions: 'Window(_NAME_, _K_)' is the mean of an average's last _K_, and
+	'PostHoc(_SIGMA_)' a PowerEMA that was never run.
+
+*history* _RUN_ [*--json*]
+	List the steps at which a run's averages were kept.
 
 *rm* _RUN_
-	Remove a run that has no writer, with its averages and checkpoints. Its logs
-	stay.
+	Remove a run that has no writer, with its averages, checkpoints and history.
+	Its logs stay.
 
 *keygen* _NAME_
 	Write a key pair for TCP: the secret _NAME_.key and the public _NAME_.pub.
@@ -32,7 +37,7 @@ polyak - inspect polyakd's runs, and fetch their averages
 
 *verify* _DIR_ [*--json*]
 	Check a saved folder, a run's folder or a whole state folder for damage. Each
-	save or checkpoint is ok, damaged or unfinished. It needs no daemon, and fails
+	save, checkpoint or history is ok, damaged or unfinished. It needs no daemon, and fails
 	if any is damaged or none is ok.
 
 # OPTIONS
@@ -63,6 +68,13 @@ go to standard error.
 
 *--min-step* _N_
 	Wait until the average has reached this step.
+
+*--step* _N_
+	The version that was kept at this step, or the blend as of it.
+
+*--state-dir* _DIR_
+	For *status*, *meters*, *fetch* and *history*: read this state folder instead
+	of asking a daemon. Nothing in it is changed.
 
 *-h*, *--help*
 	List the commands, or one command's options.

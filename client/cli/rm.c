@@ -6,4 +6,4 @@ static int run(const struct invocation *call)
 }
 
 const struct command command_rm = {
-    "rm", "RUN", "Remove a run that has no writer, with its averages", 1, 1, CLIENT_FLAGS, run};
+    "rm", "RUN", "Remove a run that has no writer, with its averages and history", 1, 1, CLIENT_FLAGS, run};

@@ -51,15 +51,27 @@ static void show_averages(json_t *runs)
     table_print(table, 0);
 }
 
-static void show(json_t *status)
+static void show_missed(json_t *runs)
+{
+    json_t *table = NULL;
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        json_t *history = json_object_get(json_array_get(runs, i), "history");
+        if (member_count(history, "missed") == 0 && !*member_text(history, "error"))
+            continue;
+        table = table ? table : table_new((const char *[]){"RUN", ">NOT KEPT", "REASON", NULL});
+        table_add(table, "%s", member_text(json_array_get(runs, i), "name"));
+        table_add_count(table, history, "missed");
+        table_add(table, "%s",
+                  *member_text(history, "error") ? member_text(history, "error") : "see the daemon's log");
+    }
+    if (table)
+        putchar('\n');
+    table_print(table, 0);
+}
+
+static void show_all_runs(json_t *status)
 {
     json_t *runs = json_object_get(status, "runs");
-    if (json_array_size(json_object_get(status, "daemons")) == 0) {
-        puts("No local daemon is running. Start polyakd or a trainer, or give --endpoint.");
-        return;
-    }
-    show_daemons(json_object_get(status, "daemons"));
-    putchar('\n');
     if (json_array_size(runs) == 0) {
         puts("No runs.");
         return;
@@ -67,6 +79,18 @@ static void show(json_t *status)
     show_runs(runs);
     putchar('\n');
     show_averages(runs);
+    show_missed(runs);
+}
+
+static void show(json_t *status)
+{
+    if (json_array_size(json_object_get(status, "daemons")) == 0) {
+        puts("No local daemon is running. Start polyakd or a trainer, or give --endpoint.");
+        return;
+    }
+    show_daemons(json_object_get(status, "daemons"));
+    putchar('\n');
+    show_all_runs(status);
 }
 
 static int run(const struct invocation *call)
@@ -74,7 +98,7 @@ static int run(const struct invocation *call)
     char *json;
     enum polyak_status status =
         polyak_status(call->client, call->operand_count ? call->operands[0] : NULL, &json);
-    return print_result(call, status, json, show);
+    return print_result(call, status, json, call->flags[FLAG_STATE_DIR] ? show_all_runs : show);
 }
 
 const struct command command_status = {"status",
@@ -82,5 +106,5 @@ const struct command command_status = {"status",
                                        "Show daemons, their runs and their averages",
                                        0,
                                        1,
-                                       CLIENT_FLAGS | FLAG(JSON),
+                                       READER_FLAGS | FLAG(JSON),
                                        run};

@@ -38,10 +38,11 @@ static int run(const struct invocation *call)
     return any_good ? code : EXIT_FAILURE;
 }
 
-const struct command command_verify = {"verify",
-                                       "DIR [--json]",
-                                       "Check the checksums in a save, or in a state folder's checkpoints",
-                                       1,
-                                       1,
-                                       FLAG(JSON),
-                                       run};
+const struct command command_verify = {
+    "verify",
+    "DIR [--json]",
+    "Check the checksums in a save, or in a state folder's checkpoints and history",
+    1,
+    1,
+    FLAG(JSON),
+    run};

@@ -56,8 +56,8 @@ void polyak_text_free(char *text);
 
 /* Writes a new key pair to NAME.key and NAME.pub, and replaces neither. */
 enum polyak_status polyak_keygen(const char *name);
-/* Checks a save, a run's checkpoints or a whole state folder, and gives what `polyak verify --json` prints.
- * Damage is reported there, and is no failure of the call. */
+/* Checks a save, a run's checkpoints and history, or a whole state folder, and gives what `polyak verify
+ * --json` prints. Damage is reported there, and is no failure of the call. */
 enum polyak_status polyak_verify(const char *folder, char **json);
 
 /* ---- Clients ---- */
@@ -76,6 +76,9 @@ struct polyak_client_options {
     uint64_t timeout_ms;
     /* The .key file for a protected TCP endpoint, with server.pub beside it. NULL means $POLYAK_KEY. */
     const char *key;
+    /* In place of a daemon: read this state folder, and never change it. It serves fetches, polyak_history(),
+     * polyak_status() and polyak_meters(), as of each run's last checkpoint. */
+    const char *state_dir;
 };
 
 /* Does not wait for the daemon at `endpoint`; the first call that needs it does. `options` may be NULL. */
@@ -84,7 +87,7 @@ enum polyak_status polyak_client_new(const struct polyak_client_options *options
 /* Ends a private daemon before it returns. */
 void polyak_client_free(struct polyak_client *client);
 
-/* Where others can reach the daemon; NULL for a client of all local daemons. */
+/* Where others can reach the daemon; NULL for a client of all local daemons, or of a state folder. */
 const char *polyak_client_endpoint(const struct polyak_client *client);
 
 /* Makes the call that is under way on this client return POLYAK_INTERRUPTED soon, if it has to wait. Safe
@@ -94,7 +97,7 @@ void polyak_interrupt(struct polyak_client *client);
 /* What `polyak status --json` prints: of one run, or of all for NULL. */
 enum polyak_status polyak_status(struct polyak_client *client, const char *run, char **json);
 
-/* Removes a run that has no writer, with its averages. */
+/* Removes a run that has no writer, with its averages and history. */
 enum polyak_status polyak_remove(struct polyak_client *client, const char *run);
 
 /* ---- Writing a run ---- */
@@ -124,7 +127,7 @@ struct polyak_tensor {
 struct polyak_average {
     size_t size;
     const char *name;
-    /* As in Python: "EMA(0.999, every=8)", "SWA(start=now)", "PowerEMA(sigma_rel=0.1)". */
+    /* As in Python: "EMA(0.999, every=8)", "SWA(start=now)", "PowerEMA(0.1, keep_every=1000)". */
     const char *rule;
 };
 
@@ -281,13 +284,20 @@ struct polyak_fetch_options {
     /* Called on the reading thread as bytes arrive. */
     void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *context;
+    /* Read from the history: the version that was kept at `step`, or the blend as of that step. */
+    bool kept;
+    int64_t step;
 };
+
+/* The steps at which the run's averages were kept, as `polyak history --json` prints them. */
+enum polyak_status polyak_history(struct polyak_client *client, const char *run, char **json);
 
 /* One average frozen at one step, held in the daemon until it is read or freed. */
 struct polyak_version;
 
 /* Opens the newest version. It does not wait for snapshots in flight: a writer flushes first. `options` may
- * be NULL. */
+ * be NULL. `average` may also be a blend of kept versions, "Window(NAME, K)" or "PostHoc(SIGMA_REL)", unless
+ * the run has an average of that very name. */
 enum polyak_status polyak_fetch(struct polyak_client *client, const char *run, const char *average,
                                 const struct polyak_fetch_options *options, struct polyak_version **version);
 void polyak_version_free(struct polyak_version *version);
@@ -310,9 +320,15 @@ uint64_t polyak_version_timeline(const struct polyak_version *version);
 /* Snapshots that the run's averages should hold and do not, since a daemon died with them. */
 uint64_t polyak_version_lost(const struct polyak_version *version);
 
+/* For a PostHoc, how far its weighting of the steps is from the one that was asked for, relative to that;
+ * else NaN. */
+double polyak_version_fit_error(const struct polyak_version *version);
+/* A line that the user should see, or NULL: that the history cannot support a blend well. */
+const char *polyak_version_warning(const struct polyak_version *version);
+
 struct polyak_watch;
 
-/* Follows an average. Of `options`, which may be NULL, only the dtype and the progress count. */
+/* Follows an average or a blend. Of `options`, which may be NULL, only the dtype and the progress count. */
 enum polyak_status polyak_watch_new(struct polyak_client *client, const char *run, const char *average,
                                     const struct polyak_fetch_options *options, struct polyak_watch **watch);
 /* Waits for the run, and for a version other than the last one that was read or freed. Follows reconnects and

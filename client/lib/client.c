@@ -1,5 +1,7 @@
 #include "client/lib/client.h"
+#include "client/lib/folder.h"
 #include "proto/jsonx.h"
+#include "proto/state_dir.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -64,6 +66,23 @@ void client_remove_daemon(struct polyak_client *client, size_t index)
     free(daemon);
 }
 
+static enum status use_state_dir(struct polyak_client *client, const char *state_dir, struct error *err)
+{
+    struct path runs;
+    client->discovers = true;
+    /* The whole path, since the process may change its folder. */
+    client->state_dir = realpath(state_dir, NULL);
+    if (!client->state_dir)
+        return errno == ENOMEM ? error_no_memory(err) : error_errno(err, "read the state folder", state_dir);
+    TRY(path_join(&runs, client->state_dir, RUNS_FOLDER, err));
+    if (access(runs.chars, F_OK) != 0 && errno != EACCES)
+        return error_set(err, STATUS_NOT_FOUND,
+                         "'%s' has no folder '" RUNS_FOLDER
+                         "'; give the folder that was polyakd's --state-dir",
+                         state_dir);
+    return STATUS_OK;
+}
+
 static enum status client_init(struct polyak_client *client, const struct polyak_client_options *given,
                                struct error *err)
 {
@@ -73,6 +92,10 @@ static enum status client_init(struct polyak_client *client, const struct polyak
     client->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
     if (options.sidecar && options.endpoint)
         return error_set(err, STATUS_INVALID, "give an endpoint or a private daemon, not both");
+    if (options.state_dir && (options.sidecar || options.endpoint))
+        return error_set(err, STATUS_INVALID, "give a state folder or a daemon, not both");
+    if (options.state_dir)
+        return use_state_dir(client, options.state_dir, err);
     if (options.sidecar) {
         TRY(sidecar_init(&client->sidecar, options.sidecar, client->timeout_ms, err));
         return client_add_daemon(client, client->sidecar.endpoint, NULL, err);
@@ -103,6 +126,7 @@ void polyak_client_free(struct polyak_client *client)
     while (client->daemon_count > 0)
         client_remove_daemon(client, 0);
     sidecar_fini(&client->sidecar);
+    free(client->state_dir);
     free(client);
 }
 
@@ -156,6 +180,32 @@ enum status client_dump_json(json_t *json, char **text, struct error *err)
     *text = jsonx_dump(json, JSON_INDENT(2) | JSON_ENSURE_ASCII);
     json_decref(json);
     return *text ? STATUS_OK : error_no_memory(err);
+}
+
+static enum status ask_history(struct polyak_client *client, const char *run, json_t **json,
+                               struct patience *patience, struct error *err)
+{
+    struct daemon *daemon;
+    TRY(client_locate(client, run, &daemon, patience, err));
+    Polyak__RunName name = POLYAK__RUN_NAME__INIT;
+    name.run = (char *)run;
+    return daemon_ask_json(daemon, REQUEST(HISTORY, history, &name), json, patience, err);
+}
+
+static enum status history_text(struct polyak_client *client, const char *run, char **text, struct error *err)
+{
+    struct patience patience;
+    json_t *json;
+    *text = NULL;
+    TRY(client_enter(client, &patience, err));
+    TRY(client->state_dir ? folder_history(client->state_dir, run, &json, err)
+                          : ask_history(client, run, &json, &patience, err));
+    return client_dump_json(json, text, err);
+}
+
+enum polyak_status polyak_history(struct polyak_client *client, const char *run, char **json)
+{
+    return api_result(history_text(client, run, json, api_error()));
 }
 
 static enum status remove_run(struct polyak_client *client, const char *run, struct error *err)

@@ -29,7 +29,8 @@ struct polyak_client {
     pid_t pid;
     uint64_t timeout_ms;
     atomic_bool interrupted;
-    bool discovers; /* else it has exactly one daemon */
+    bool discovers;  /* else it has exactly one daemon */
+    char *state_dir; /* if set, it reads this instead; it `discovers`, and never finds a daemon */
     bool writes;
     struct sidecar sidecar;
     struct daemon *daemons[MAX_DAEMONS];
@@ -64,6 +65,7 @@ enum status daemon_meters(struct daemon *daemon, const char *run, bool as_saved,
                           struct patience *patience, struct error *err);
 
 /* discovery.c */
-/* The daemon that has `run`. A client with one daemon gives that one, unasked. */
+/* The daemon that has `run`. A client with one daemon gives that one, unasked; one of a state folder fails.
+ */
 enum status client_locate(struct polyak_client *client, const char *run, struct daemon **daemon,
                           struct patience *patience, struct error *err);

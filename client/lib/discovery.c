@@ -1,6 +1,7 @@
 /* The status of all of a client's daemons, and finding the one that has a run. */
 #include "client/lib/client.h"
 
+#include "client/lib/folder.h"
 #include "proto/jsonx.h"
 #include "proto/text.h"
 
@@ -66,6 +67,8 @@ static enum status add_status(json_t *all, struct daemon *daemon, const char *ru
 static enum status add_all(json_t *all, struct polyak_client *client, const char *run,
                            struct patience *patience, struct error *err)
 {
+    if (client->state_dir)
+        return folder_status(client->state_dir, run, json_object_get(all, "runs"), err);
     if (!client->discovers)
         return add_status(all, client->daemons[0], run, patience, err);
     discover(client);
@@ -124,6 +127,10 @@ enum status client_locate(struct polyak_client *client, const char *run, struct 
                           struct patience *patience, struct error *err)
 {
     TRY(name_check("a run", run, err));
+    if (client->state_dir)
+        return error_set(
+            err, STATUS_INVALID,
+            "a state folder can only be read; to watch, score or remove run '%s', connect to a daemon", run);
     *daemon = client->daemons[0];
     if (!client->discovers)
         return STATUS_OK;

@@ -1,5 +1,5 @@
 /* A reader's calls for meters: looking at them, and posting scores. */
-#include "client/lib/client.h"
+#include "client/lib/folder.h"
 
 enum status daemon_meters(struct daemon *daemon, const char *run, bool as_saved, json_t **json,
                           struct patience *patience, struct error *err)
@@ -17,8 +17,12 @@ static enum status meters_text(struct polyak_client *client, const char *run, ch
     json_t *json;
     *text = NULL;
     TRY(client_enter(client, &patience, err));
-    TRY(client_locate(client, run, &daemon, &patience, err));
-    TRY(daemon_meters(daemon, run, false, &json, &patience, err));
+    if (client->state_dir) {
+        TRY(folder_meters(client->state_dir, run, &json, err));
+    } else {
+        TRY(client_locate(client, run, &daemon, &patience, err));
+        TRY(daemon_meters(daemon, run, false, &json, &patience, err));
+    }
     return client_dump_json(json, text, err);
 }
 

@@ -6,7 +6,7 @@ struct window {
     enum status (*ask)(struct window *window, struct call *call, uint64_t offset, size_t bytes,
                        struct error *err);
     const struct upload *upload;
-    uint64_t read;
+    uint64_t read, first; /* of a download, and where its range begins */
     chunk_sink *sink;
     void *context;
     struct call calls[CHUNK_WINDOW];
@@ -37,8 +37,8 @@ static enum status slide(struct window *window, struct patience *patience, struc
         if (window->sink && zmq_msg_size(&call->bulk) != chunk_bytes(window, done))
             return error_set(err, STATUS_PROTOCOL, "the daemon sent a chunk of the wrong size");
         if (window->sink)
-            TRY(window->sink(window->context, done, zmq_msg_data(&call->bulk), zmq_msg_size(&call->bulk),
-                             err));
+            TRY(window->sink(window->context, window->first + done, zmq_msg_data(&call->bulk),
+                             zmq_msg_size(&call->bulk), err));
         call_fini(window->link, call);
     }
     return STATUS_OK;
@@ -85,15 +85,20 @@ static enum status ask_for_chunk(struct window *window, struct call *call, uint6
 {
     Polyak__Pull pull = POLYAK__PULL__INIT;
     pull.read = window->read;
-    pull.offset = offset;
+    pull.offset = window->first + offset;
     pull.bytes = (uint32_t)bytes;
     return link_send(window->link, REQUEST(PULL, pull, &pull), NULL, call, err);
 }
 
-enum status transfer_download(struct link *link, uint64_t read, uint64_t bytes, chunk_sink *sink,
-                              void *context, struct patience *patience, struct error *err)
+enum status transfer_download(struct link *link, uint64_t read, uint64_t offset, uint64_t bytes,
+                              chunk_sink *sink, void *context, struct patience *patience, struct error *err)
 {
-    struct window window = {
-        .link = link, .bytes = bytes, .ask = ask_for_chunk, .read = read, .sink = sink, .context = context};
+    struct window window = {.link = link,
+                            .bytes = bytes,
+                            .ask = ask_for_chunk,
+                            .read = read,
+                            .first = offset,
+                            .sink = sink,
+                            .context = context};
     return run_window(&window, patience, err);
 }

@@ -1,6 +1,8 @@
 /* What needs no daemon: checking saved folders, and making keys. */
 #include "client/lib/client.h"
+#include "proto/history.h"
 #include "proto/jsonx.h"
+#include "proto/kept.h"
 #include "proto/keys.h"
 #include "proto/saved.h"
 #include "proto/state_dir.h"
@@ -36,6 +38,14 @@ static bool has_entry(const char *folder, const char *name)
     return path_join(&path, folder, name, &ignored) == STATUS_OK && access(path.chars, F_OK) == 0;
 }
 
+static void add_result(json_t **results, const char *folder, const char *verdict, int64_t step,
+                       const struct error *err)
+{
+    jsonx_append(results,
+                 json_pack("{s:o, s:s, s:o, s:s?}", "folder", jsonx_text(folder), "verdict", verdict, "step",
+                           jsonx_step(step), "error", *verdict == 'd' ? err->message : NULL));
+}
+
 static enum status add_save(json_t **results, const char *folder, struct error *err)
 {
     json_t *body;
@@ -48,13 +58,41 @@ static enum status add_save(json_t **results, const char *folder, struct error *
     const char *verdict = status == STATUS_OK                ? "ok"
                           : has_entry(folder, MANIFEST_NAME) ? "damaged"
                                                              : "unfinished";
-    jsonx_append(results,
-                 json_pack("{s:o, s:s, s:o, s:s?}", "folder", jsonx_text(folder), "verdict", verdict, "step",
-                           jsonx_step(step), "error", *verdict == 'd' ? err->message : NULL));
+    add_result(results, folder, verdict, step, err);
     return status == STATUS_NO_MEMORY ? status : STATUS_OK;
 }
 
-static enum status add_run(void *results, const char *run_folder, struct error *err)
+static enum status check_kept(const char *path, int64_t step, struct error *err)
+{
+    struct kept_file kept;
+    enum status status = kept_file_init(&kept, path, step, err);
+    if (status == STATUS_OK)
+        status = seal_check(&kept.seal, kept.file.fd, path, kept.seal.offset, kept.seal.bytes, err);
+    kept_file_fini(&kept);
+    /* A daemon has removed it, or set it aside, meanwhile. */
+    return status == STATUS_STALE ? STATUS_OK : status;
+}
+
+/* One result for each damaged file, or one for the whole history. */
+static enum status add_kept_files(json_t **results, const struct history *history, struct error *err)
+{
+    bool sound = true;
+    for (size_t i = 0; i < history->count; i++) {
+        struct path path;
+        TRY(path_join(&path, history->folder.chars, history->entries[i].name, err));
+        enum status status = check_kept(path.chars, history->entries[i].step, err);
+        if (status == STATUS_NO_MEMORY)
+            return status;
+        if (status != STATUS_OK)
+            add_result(results, history->folder.chars, "damaged", history->entries[i].step, err);
+        sound &= status == STATUS_OK;
+    }
+    if (sound && history->count > 0)
+        add_result(results, history->folder.chars, "ok", history->entries[history->count - 1].step, err);
+    return STATUS_OK;
+}
+
+static enum status add_checkpoints(json_t **results, const char *run_folder, struct error *err)
 {
     for (uint64_t number = UINT64_MAX;; number--) {
         struct path folder;
@@ -64,6 +102,17 @@ static enum status add_run(void *results, const char *run_folder, struct error *
         TRY(state_dir_checkpoint_folder(&folder, run_folder, number, err));
         TRY(add_save(results, folder.chars, err));
     }
+}
+
+static enum status add_run(void *results, const char *run_folder, struct error *err)
+{
+    struct history history;
+    TRY(add_checkpoints(results, run_folder, err));
+    enum status status = history_init(&history, run_folder, NULL, err);
+    if (status == STATUS_OK)
+        status = add_kept_files(results, &history, err);
+    history_fini(&history);
+    return status;
 }
 
 static enum status verify(const char *folder, json_t **results, struct error *err)

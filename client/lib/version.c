@@ -1,7 +1,7 @@
 #include "client/lib/version.h"
 
-#include "proto/host.h"
-
+#include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,123 +12,73 @@ enum status query_init(struct query *query, const char *run, const char *average
 {
     TRY(api_read_struct(options, sizeof *options, given, 0, err));
     *query = (struct query){
-        .want = options->wait ? POLYAK__WANT__AT_LEAST : POLYAK__WANT__NEWEST,
-        .step = options->min_step,
+        .want = options->kept   ? POLYAK__WANT__KEPT
+                : options->wait ? POLYAK__WANT__AT_LEAST
+                                : POLYAK__WANT__NEWEST,
+        .step = options->kept ? options->step : options->min_step,
+        .timeout_ms = options->timeout_ms,
         .progress = options->progress,
         .context = options->context,
     };
     TRY(name_check("a run", run, err));
-    TRY(name_check("an average", average, err));
+    TRY(blend_check_text(average, err));
+    if (options->kept && options->wait)
+        return error_set(err, STATUS_INVALID, "give a step or a min_step, not both");
+    if (options->kept && (options->step < 0 || options->step > MAX_STEP))
+        return error_set(err, STATUS_BAD_STEP, "step %" PRId64 " is not within 0 to 2^53", options->step);
     snprintf(query->run, sizeof query->run, "%s", run);
     snprintf(query->average, sizeof query->average, "%s", average);
     return dtype_parse_float(options->dtype, &query->floats, err);
 }
 
-static enum status take_table(struct daemon *daemon, uint64_t id, zmq_msg_t *bytes, struct error *err)
+struct polyak_version *version_new(struct polyak_client *client, const struct query *query,
+                                   const struct version_source *source, void *own)
 {
-    if (daemon->table && daemon->table->id == id)
-        return STATUS_OK;
-    struct table *table = calloc(1, sizeof *table);
-    enum status status =
-        table ? wire_unpack_table(&table->layout, zmq_msg_data(bytes), zmq_msg_size(bytes), err)
-              : error_no_memory(err);
-    if (status != STATUS_OK) {
-        free(table);
-        return status;
-    }
-    table->id = id;
-    table->references = 1;
-    table_release(daemon->table);
-    daemon->table = table;
-    return STATUS_OK;
+    struct polyak_version *version = calloc(1, sizeof *version);
+    if (version)
+        *version = (struct polyak_version){.source = source, .client = client, .query = *query, .own = own};
+    return version;
 }
 
-static enum status take_label(struct polyak_version *version, struct call *call, struct error *err)
+enum status version_take_table(struct polyak_version *version, struct table *table, struct error *err)
 {
-    if (call->reply->body_case != POLYAK__REPLY__BODY_LABEL)
-        return error_set(err, STATUS_PROTOCOL, "the daemon answered a fetch without a label");
-    version->label = *call->reply->label;
-    TRY(take_table(version->daemon, version->label.table, &call->bulk, err));
-    if (version->table && version->table->id != version->label.table &&
-        layout_compare(&version->table->layout, &version->daemon->table->layout, err) != STATUS_OK)
+    if (version->table && version->table->id != table->id &&
+        layout_compare(&version->table->layout, &table->layout, err) != STATUS_OK)
         return error_set(err, STATUS_MISMATCH, "run '%s' was replaced during the read: %s",
                          version->query.run, err->message);
     if (!version->table) {
-        version->table = version->daemon->table;
-        version->table->references++;
+        version->table = table;
+        table->references++;
     }
-    const struct layout *layout = &version->table->layout;
-    version->placement = version->query.want == POLYAK__WANT__STATE
-                             ? placement_of_state(layout, version->label.wide)
-                             : placement_of_version(layout, version->query.floats);
-    if (version->placement.bytes != version->label.bytes)
-        return error_set(err, STATUS_PROTOCOL, "the version's size does not fit its tensors");
     return STATUS_OK;
 }
 
-static enum status ask(struct polyak_version *version, uint32_t wait_ms, struct outlook *outlook,
-                       struct patience patience, struct error *err)
+enum status version_open(struct polyak_client *client, const struct query *query,
+                         struct polyak_version **version, struct patience *patience, struct error *err)
 {
-    struct query *query = &version->query;
-    struct link *link = version->daemon->link;
-    Polyak__Fetch fetch = POLYAK__FETCH__INIT;
-    fetch.run = query->run;
-    fetch.average = query->average;
-    fetch.dtype = (char *)(query->floats == DTYPE_NONE ? "" : dtype_name(query->floats));
-    fetch.want = query->want;
-    fetch.step = query->step;
-    fetch.timeline = query->timeline;
-    fetch.watch = query->watch;
-    fetch.wait_ms = wait_ms;
-    fetch.known_table = version->daemon->table ? version->daemon->table->id : 0;
-
-    struct call call = {0};
-    TRY(link_connect(link, &patience, err));
-    TRY(link_send(link, REQUEST(FETCH, fetch, &fetch), NULL, &call, err));
-    version->read = call.id;
-    patience.deadline_ms = host_now_ms() + wait_ms + patience.timeout_ms;
-    enum status status = call_await(link, &call, &patience, err);
-    if (status == STATUS_OK)
-        status = take_label(version, &call, err);
-    if (status == STATUS_AGAIN && call.reply->body_case == POLYAK__REPLY__BODY_WAITING)
-        *outlook = (struct outlook){call.reply->waiting->step, call.reply->waiting->writer_alive};
-    if (status == STATUS_AGAIN)
-        version->read = 0;
-    if (status != STATUS_OK)
-        version_release(version, false);
-    call_fini(link, &call);
-    return status;
+    struct daemon *daemon;
+    *version = NULL;
+    if (client->state_dir)
+        return version_from_folder(client, client->state_dir, query, version, patience, err);
+    TRY(client_locate(client, query->run, &daemon, patience, err));
+    return version_from_daemon(client, daemon, query, version, patience, err);
 }
 
-enum status version_try(struct polyak_client *client, struct daemon *daemon, const struct query *query,
-                        uint32_t wait_ms, struct polyak_version **version, struct outlook *outlook,
-                        struct patience *patience, struct error *err)
+enum status version_read_range(struct polyak_version *version, uint64_t offset, uint64_t bytes,
+                               chunk_sink *sink, void *context, struct patience *patience, struct error *err)
 {
-    *outlook = (struct outlook){.step = NO_STEP};
-    *version = calloc(1, sizeof **version);
-    if (!*version)
-        return error_no_memory(err);
-    **version = (struct polyak_version){.client = client, .daemon = daemon, .query = *query};
-    daemon->users++;
-    enum status status = ask(*version, wait_ms, outlook, *patience, err);
-    if (status != STATUS_OK) {
-        polyak_version_free(*version);
-        *version = NULL;
-    }
-    return status;
+    REQUIRE(offset <= version->placement.bytes && bytes <= version->placement.bytes - offset);
+    if (!version->held)
+        return error_set(err, STATUS_STALE, "the version was given back");
+    return version->source->read(version, offset, bytes, sink, context, patience, err);
 }
 
 enum status version_renew(struct polyak_version *version, struct patience *patience, struct error *err)
 {
-    struct outlook outlook;
     version_release(version, false);
-    enum status status = ask(version, 0, &outlook, *patience, err);
-    if (status != STATUS_STALE || version->query.want != POLYAK__WANT__NEXT)
-        return status;
-    /* A new run has the name, so the watcher's last version says nothing about its versions. */
-    version->query.timeline = 0;
-    version->query.step = NO_STEP;
-    return ask(version, 0, &outlook, *patience, err);
+    enum status status = version->source->hold(version, patience, err);
+    version->held = status == STATUS_OK;
+    return status;
 }
 
 static void note_seen(const struct polyak_version *version)
@@ -141,13 +91,8 @@ static void note_seen(const struct polyak_version *version)
 
 void version_release(struct polyak_version *version, bool complete)
 {
-    Polyak__Release release = POLYAK__RELEASE__INIT;
-    struct error ignored;
-    release.read = version->read;
-    release.complete = complete;
-    if (version->read)
-        link_send(version->daemon->link, REQUEST(RELEASE, release, &release), NULL, NULL, &ignored);
-    version->read = 0;
+    version->source->release(version, complete);
+    version->held = false;
     if (complete) {
         note_seen(version);
         version->watched = NULL;
@@ -164,8 +109,8 @@ void polyak_version_free(struct polyak_version *version)
         return;
     note_seen(version);
     version_release(version, false);
+    version->source->fini(version);
     table_release(version->table);
-    version->daemon->users--;
     free(version);
 }
 
@@ -176,25 +121,10 @@ static enum status fetch(struct polyak_client *client, const char *run, const ch
     struct patience patience;
     struct polyak_fetch_options options;
     struct query query;
-    struct daemon *daemon;
     *version = NULL;
     TRY(client_enter(client, &patience, err));
     TRY(query_init(&query, run, average, given, &options, err));
-    TRY(client_locate(client, run, &daemon, &patience, err));
-    struct patience waiting =
-        options.timeout_ms ? patience_start(options.timeout_ms, patience.interrupted) : patience;
-    for (int64_t last_step = NO_STEP;;) {
-        struct outlook outlook;
-        uint32_t wait_ms = waiting.timeout_ms < PING_MS ? (uint32_t)waiting.timeout_ms : PING_MS;
-        patience_renew(&patience);
-        enum status status = version_try(client, daemon, &query, wait_ms, version, &outlook, &patience, err);
-        if (status != STATUS_AGAIN && status != STATUS_DISCONNECTED)
-            return status;
-        if (status == STATUS_AGAIN && outlook.step != last_step && !options.timeout_ms)
-            patience_renew(&waiting);
-        last_step = outlook.step;
-        TRY(patience_pause(&waiting, err));
-    }
+    return version_open(client, &query, version, &patience, err);
 }
 
 enum polyak_status polyak_fetch(struct polyak_client *client, const char *run, const char *average,
@@ -242,4 +172,14 @@ uint64_t polyak_version_timeline(const struct polyak_version *version)
 uint64_t polyak_version_lost(const struct polyak_version *version)
 {
     return version->label.lost;
+}
+
+double polyak_version_fit_error(const struct polyak_version *version)
+{
+    return version->label.fitted ? version->label.fit_error : NAN;
+}
+
+const char *polyak_version_warning(const struct polyak_version *version)
+{
+    return *version->warning ? version->warning : NULL;
 }

@@ -1,31 +1,52 @@
-/* A version as a reader holds it. It remembers what was asked for, to ask again if it is taken away. */
+/* A version as a reader holds it, from whatever source. It remembers what was asked for, to ask again if it
+ * is taken away. */
 #pragma once
 
 #include "client/lib/client.h"
 #include "client/lib/transfer.h"
-#include "proto/placement.h"
+#include "proto/recall.h"
 
 struct query {
     char run[MAX_NAME_BYTES + 1];
-    char average[MAX_NAME_BYTES + 1];
+    char average[MAX_RULE_BYTES + 1]; /* or a blend */
     enum dtype floats;
     Polyak__Want want;
     int64_t step;
     uint64_t timeline;
     uint64_t watch;
+    uint64_t timeout_ms; /* of a wait for `step`; 0 for the client's, counted from the run's last step */
     void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *context;
 };
 
+/* Where a version's values come from. */
+struct version_source {
+    /* Takes hold of the values for the version's query, and fills in the rest of it. A version that has a
+     * table keeps its layout. */
+    enum status (*hold)(struct polyak_version *version, struct patience *patience, struct error *err);
+    /* As version_read_range(), for a range that was checked, of a version that is held. */
+    enum status (*read)(struct polyak_version *version, uint64_t offset, uint64_t bytes, chunk_sink *sink,
+                        void *context, struct patience *patience, struct error *err);
+    /* Gives the values back, if it has them; `complete` if all were read. */
+    void (*release)(struct polyak_version *version, bool complete);
+    /* Frees what the source has besides. */
+    void (*fini)(struct polyak_version *version);
+};
+
 struct polyak_version {
+    const struct version_source *source;
     struct polyak_client *client;
-    struct daemon *daemon;
     struct query query;
     struct query *watched; /* a watch's own query, which moves on to this version once it is read or freed */
+    bool held;
     struct table *table;
     struct placement placement;
-    Polyak__Label label;
-    uint64_t read; /* 0 when the daemon holds nothing for it */
+    Polyak__Label label; /* without its strings */
+    char warning[MAX_WARNING_BYTES + 1];
+
+    void *own;        /* the source's */
+    uint64_t read;    /* a daemon's name for it; 0 when that holds nothing */
+    uint64_t said_ms; /* when the daemon last heard that it is being read */
 };
 
 /* `options` receives the caller's, with defaults. */
@@ -33,6 +54,29 @@ enum status query_init(struct query *query, const char *run, const char *average
                        const struct polyak_fetch_options *given, struct polyak_fetch_options *options,
                        struct error *err);
 
+/* Opens a version from the client's state folder, or from the daemon that has the run. Waits as the query
+ * says. */
+enum status version_open(struct polyak_client *client, const struct query *query,
+                         struct polyak_version **version, struct patience *patience, struct error *err);
+
+/* For a source: a version that holds nothing yet, or NULL without memory. Free it with polyak_version_free().
+ */
+struct polyak_version *version_new(struct polyak_client *client, const struct query *query,
+                                   const struct version_source *source, void *own);
+/* For a source: shares `table`, or checks it against the one that the version has. */
+enum status version_take_table(struct polyak_version *version, struct table *table, struct error *err);
+
+/* Hands `bytes` of the version's placement from `offset` to `sink`, in order, at the placement's offsets. Any
+ * range will do, any number of times. STATUS_STALE or STATUS_DISCONNECTED if the version was taken away: then
+ * discard what the sink got from this call, and renew the version. */
+enum status version_read_range(struct polyak_version *version, uint64_t offset, uint64_t bytes,
+                               chunk_sink *sink, void *context, struct patience *patience, struct error *err);
+/* Gives the version back to its source; `complete` if all of it was read. */
+void version_release(struct polyak_version *version, bool complete);
+/* Replaces a version that was lost, or read already, with what its query gives now, in the same layout. */
+enum status version_renew(struct polyak_version *version, struct patience *patience, struct error *err);
+
+/* version_daemon.c */
 /* What the daemon said about a fetch that it could not serve yet. */
 struct outlook {
     int64_t step;
@@ -43,11 +87,16 @@ struct outlook {
 enum status version_try(struct polyak_client *client, struct daemon *daemon, const struct query *query,
                         uint32_t wait_ms, struct polyak_version **version, struct outlook *outlook,
                         struct patience *patience, struct error *err);
+/* Asks until the query's wait is over. */
+enum status version_from_daemon(struct polyak_client *client, struct daemon *daemon,
+                                const struct query *query, struct polyak_version **version,
+                                struct patience *patience, struct error *err);
 
-/* Gives the version back to the daemon; `complete` if all of it was read. */
-void version_release(struct polyak_version *version, bool complete);
-/* Replaces a version that was lost, or read already, with the newest one of the same layout. */
-enum status version_renew(struct polyak_version *version, struct patience *patience, struct error *err);
+/* version_folder.c */
+/* Never waits: nothing says that the folder will change. */
+enum status version_from_folder(struct polyak_client *client, const char *state_dir,
+                                const struct query *query, struct polyak_version **version,
+                                struct patience *patience, struct error *err);
 
 /* version_read.c */
 /* Writes a safetensors file. A saved state has tied tensors once, and may hold shards. */

@@ -1,17 +1,15 @@
-/* A version's values: from shared memory or in chunks, into memory or into a file. */
+/* A version's values, whole: into memory or into a file. */
 #include "client/lib/spread.h"
 #include "client/lib/version.h"
 #include "proto/finite.h"
 #include "proto/host.h"
 #include "proto/jsonx.h"
 #include "proto/tensor_file.h"
+#include "proto/text.h"
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <unistd.h>
 
-/* Copied between two looks at the generation, the interrupt flag and the clock. */
-#define STRETCH_BYTES (UINT64_C(64) << 20)
 /* A reader that loses its version this often in a row, and for its whole timeout, is too slow for this run.
  * The count alone comes soon while a checkpoint holds one buffer and the trainer reads through the other. */
 #define MAX_ATTEMPTS 20
@@ -29,62 +27,7 @@ static enum status take_chunk(void *context, uint64_t offset, const void *chunk,
     const struct query *query = &reading->version->query;
     TRY(reading->sink(reading->context, offset, chunk, bytes, err));
     if (query->progress)
-        query->progress(query->context, offset + bytes, reading->version->label.bytes);
-    return STATUS_OK;
-}
-
-static enum status map_buffer(struct polyak_version *version, const struct mapping **mapping,
-                              struct patience *patience, struct error *err)
-{
-    struct daemon *daemon = version->daemon;
-    uint64_t bytes = VERSION_HEAD_BYTES + version->label.bytes;
-    /* The buffer in use goes first, so the other is the one to replace. */
-    if (daemon->buffers[0].segment != version->label.segment) {
-        __typeof__(daemon->buffers[0]) other = daemon->buffers[1];
-        daemon->buffers[1] = daemon->buffers[0];
-        daemon->buffers[0] = other;
-    }
-    *mapping = &daemon->buffers[0].mapping;
-    if (daemon->buffers[0].segment == version->label.segment && (*mapping)->bytes >= bytes)
-        return STATUS_OK;
-    int fd;
-    TRY(link_get_segment(daemon->link, version->label.segment, &fd, patience, err));
-    mapping_fini(&daemon->buffers[0].mapping);
-    daemon->buffers[0].segment = version->label.segment;
-    enum status status = mapping_init(&daemon->buffers[0].mapping, fd, bytes, false, false, err);
-    close(fd);
-    return status;
-}
-
-static void say_still_reading(const struct polyak_version *version)
-{
-    Polyak__Pull pull = POLYAK__PULL__INIT;
-    struct error ignored;
-    pull.read = version->read;
-    link_send(version->daemon->link, REQUEST(PULL, pull, &pull), NULL, NULL, &ignored);
-}
-
-static enum status read_shared(struct reading *reading, struct patience *patience, struct error *err)
-{
-    struct polyak_version *version = reading->version;
-    const struct mapping *mapping;
-    TRY(map_buffer(version, &mapping, patience, err));
-    const struct version_head *head = (const struct version_head *)mapping->memory;
-    uint64_t said_ms = host_now_ms();
-    for (uint64_t done = 0; done < version->label.bytes; done += STRETCH_BYTES) {
-        uint64_t bytes =
-            version->label.bytes - done < STRETCH_BYTES ? version->label.bytes - done : STRETCH_BYTES;
-        TRY(take_chunk(reading, done, mapping->memory + VERSION_HEAD_BYTES + done, bytes, err));
-        atomic_thread_fence(memory_order_acquire);
-        if (atomic_load(&head->generation) != version->label.generation)
-            return error_set(err, STATUS_STALE, "the version's buffer was needed for another");
-        patience_renew(patience);
-        TRY(patience_check(patience, "a version", version->daemon->link->endpoint, err));
-        if (host_now_ms() - said_ms > READ_STALL_MS / 8) {
-            say_still_reading(version);
-            said_ms = host_now_ms();
-        }
-    }
+        query->progress(query->context, offset + bytes, reading->version->placement.bytes);
     return STATUS_OK;
 }
 
@@ -92,12 +35,7 @@ static enum status stream(struct polyak_version *version, chunk_sink *sink, void
                           struct patience *patience, struct error *err)
 {
     struct reading reading = {version, sink, context};
-    struct link *link = version->daemon->link;
-    if (link_is_local(link))
-        TRY(read_shared(&reading, patience, err));
-    else
-        TRY(transfer_download(link, version->read, version->label.bytes, take_chunk, &reading, patience,
-                              err));
+    TRY(version_read_range(version, 0, version->placement.bytes, take_chunk, &reading, patience, err));
     version_release(version, true);
     return STATUS_OK;
 }
@@ -110,7 +48,7 @@ static enum status with_retries(struct polyak_version *version, attempt_fn *atte
 {
     uint64_t give_up_ms = host_now_ms() + patience->timeout_ms;
     for (int attempts = 1;; attempts++) {
-        enum status status = version->read ? STATUS_OK : version_renew(version, patience, err);
+        enum status status = version->held ? STATUS_OK : version_renew(version, patience, err);
         if (status == STATUS_OK)
             status = attempt(version, target, patience, err);
         bool lost = status == STATUS_STALE || status == STATUS_DISCONNECTED;
@@ -181,6 +119,8 @@ static json_t *metadata_of(const struct polyak_version *version)
                   "polyak.average", version->query.average, "polyak.step", step, "polyak.timeline", timeline);
     if (version->label.lost > 0)
         jsonx_put(&metadata, "polyak.lost", json_sprintf("%" PRIu64, version->label.lost));
+    if (version->label.fitted)
+        jsonx_put(&metadata, "polyak.fit_error", json_string(number_text(version->label.fit_error).chars));
     return metadata;
 }
 

@@ -191,6 +191,8 @@ static enum status watch_new(struct polyak_client *client, const char *run, cons
     *watch = NULL;
     TRY(client_enter(client, &patience, err));
     TRY(query_init(&query, run, average, given, &options, err));
+    if (options.kept)
+        return error_set(err, STATUS_INVALID, "a watch follows the newest version, and takes no step");
     query.want = POLYAK__WANT__NEXT;
     query.step = NO_STEP;
     *watch = calloc(1, sizeof **watch);

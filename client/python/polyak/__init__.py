@@ -25,7 +25,7 @@ from ._errors import (
 )
 from ._meters import Meter
 from ._native import release as _release
-from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PowerEMA, Rule
+from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PostHoc, PowerEMA, Rule, Window
 from ._run import Run
 from ._versions import Version
 
@@ -52,6 +52,7 @@ __all__ = [
     "NotFoundError",
     "Poly",
     "PolyakWarning",
+    "PostHoc",
     "PowerEMA",
     "Rule",
     "Run",
@@ -59,6 +60,7 @@ __all__ = [
     "StepError",
     "TimeoutError",
     "Version",
+    "Window",
     "accuracy",
     "attach",
     "connect",

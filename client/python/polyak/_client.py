@@ -18,11 +18,17 @@ from ctypes import c_char_p
 from typing import Any, Generic, NoReturn, TypeVar
 
 from . import _native
-from ._errors import Error, InvalidError
+from ._errors import Error, InvalidError, warn
 from ._native import lib
 
 T = TypeVar("T")
 _SLICE_S = 0.2
+_serving = threading.local()
+
+
+def warn_caller(message: str) -> None:
+    """For work under `Client.call`: warns once that returns, so that it is at the user's line."""
+    _serving.warnings.append(message)
 
 
 class Sidecar:
@@ -115,10 +121,14 @@ class Job(Generic[T]):
 
 
 class Client:
-    def __init__(self, endpoint: str | Sidecar | None, timeout: float, key: object = None) -> None:
+    def __init__(
+        self, endpoint: str | Sidecar | None, timeout: float, key: object = None, state_dir: object = None
+    ) -> None:
         options = _native.ClientOptions(
             timeout_ms=_native.milliseconds(timeout), key=None if key is None else _native.path(key)
         )
+        if state_dir is not None:
+            options.state_dir = _native.path(state_dir)
         if isinstance(endpoint, Sidecar):
             options.sidecar = _native.array(c_char_p, [*endpoint._command(), None])
         elif endpoint is not None:
@@ -184,9 +194,18 @@ class Client:
 
     def call(self, work: Callable[[], T]) -> T:
         self.check_usable()
-        job = Job(work)
+        warnings: list[str] = []
+
+        def attended() -> T:
+            _serving.warnings = warnings
+            return work()
+
+        job = Job(attended)
         self.perform(job)
-        return job.result()
+        result = job.result()
+        for message in warnings:
+            warn(message)
+        return result
 
     def _close(self) -> None:
         try:

@@ -10,11 +10,12 @@ from . import _arrays, _meters, _native, _versions
 from ._client import Client
 from ._errors import InvalidError, warn
 from ._native import lib
+from ._rules import Readable, readable_text
 from ._versions import Version
 
 
-def _names(run: str, average: str) -> tuple[bytes, bytes]:
-    return _native.text(run, "a run's name"), _native.text(average, "an average's name")
+def _names(run: str, average: Readable) -> tuple[bytes, bytes]:
+    return _native.text(run, "a run's name"), readable_text(average)
 
 
 def _prefers_torch() -> bool:
@@ -25,11 +26,11 @@ def _prefers_torch() -> bool:
 
 
 class Connection:
-    """A reader of one daemon, or of this user's local ones. Made by `connect`."""
+    """A reader of one daemon, of this user's local ones, or of a state folder. Made by `connect`."""
 
-    def __init__(self, endpoint: str | None, timeout: float, key: object) -> None:
-        self._client = Client(endpoint, timeout, key)
-        self._timeout, self._key = timeout, key
+    def __init__(self, endpoint: str | None, timeout: float, key: object, state_dir: object = None) -> None:
+        self._client = Client(endpoint, timeout, key, state_dir)
+        self._timeout, self._key, self._state_dir = timeout, key, state_dir
         # By run, average and step: the timeline of the last few versions, which their scores belong to.
         self._timelines: dict[tuple[bytes, bytes, int], int] = {}
         self._warned_lost = 0
@@ -55,7 +56,11 @@ class Connection:
             self._client.call(lambda: _native.call_for_json(lib.polyak_meters, self._client.handle, name))
         )
 
-    def log(self, run: str, values: Mapping[str, Any], *, step: int, average: str) -> None:
+    def history(self, run: str) -> dict[str, list[int]]:
+        """For each average, the steps at which it was kept."""
+        return self._client.call(lambda: _versions.kept_steps(self._client.handle, run))
+
+    def log(self, run: str, values: Mapping[str, Any], *, step: int, average: Readable) -> None:
         """Posts scores for the version of `average` at `step`. Each becomes a point in the series
         AVERAGE/NAME."""
         if not isinstance(values, Mapping):
@@ -82,7 +87,7 @@ class Connection:
             del self._timelines[next(iter(self._timelines))]
         return version
 
-    def _fetch(self, run: str, average: str, options: _native.FetchOptions, as_torch: bool) -> Version:
+    def _fetch(self, run: str, average: Readable, options: _native.FetchOptions, as_torch: bool) -> Version:
         def work() -> Version:
             with _versions.opened(
                 lib.polyak_fetch, self._client.handle, *_names(run, average), options
@@ -94,33 +99,40 @@ class Connection:
     def fetch(
         self,
         run: str,
-        average: str,
+        average: Readable,
         *,
         dtype: object = None,
+        step: int | None = None,
         min_step: int | None = None,
         timeout: float | None = None,
     ) -> Version:
-        """The newest version, once it has reached `min_step`; `timeout` bounds the wait for that."""
-        return self._fetch(run, average, _versions.fetch_options(dtype, min_step, timeout), _prefers_torch())
+        """The version that was kept at `step`; else the newest, once it has reached `min_step`. `timeout`
+        bounds the wait for that."""
+        return self._fetch(
+            run, average, _versions.fetch_options(dtype, min_step, timeout, step), _prefers_torch()
+        )
 
     def load_into(
         self,
         model: Any,
         run: str,
-        average: str,
+        average: Readable,
         *,
         dtype: object = None,
+        step: int | None = None,
         min_step: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Copies the newest version into a model, and returns its step."""
+        """Copies what `fetch` would give into a model, and returns its step."""
 
         def fetch(dtype: str | None, as_torch: bool) -> Version:
-            return self._fetch(run, average, _versions.fetch_options(dtype, min_step, timeout), as_torch)
+            return self._fetch(
+                run, average, _versions.fetch_options(dtype, min_step, timeout, step), as_torch
+            )
 
         return _versions.load_into(model, fetch, dtype)
 
-    def watch(self, run: str, average: str, *, dtype: object = None) -> Iterator[Version]:
+    def watch(self, run: str, average: Readable, *, dtype: object = None) -> Iterator[Version]:
         """Yields the newest version each time, until a closed run's final one.
 
         Waits for the run, and follows reconnects and new timelines. Raises once the writer or the daemon has
@@ -133,7 +145,7 @@ class Connection:
         self, names: tuple[bytes, bytes], options: _native.FetchOptions, as_torch: bool
     ) -> Iterator[Version]:
         # A client of its own, so that its waits hold up no other call on this connection.
-        client = Client(self._client.endpoint or None, self._timeout, self._key)
+        client = Client(self._client.endpoint or None, self._timeout, self._key, self._state_dir)
         try:
             watch = client.call(lambda: _native.new(lib.polyak_watch_new, client.handle, *names, options))
             client.finish = lambda: lib.polyak_watch_free(watch)
@@ -149,13 +161,18 @@ class Connection:
 
 
 def connect(
-    endpoint: str | None = None, *, key: str | os.PathLike[str] | None = None, timeout: float = 60
+    endpoint: str | None = None,
+    *,
+    key: str | os.PathLike[str] | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    timeout: float = 60,
 ) -> Connection:
     """Opens a reader. Without an endpoint it uses $POLYAK_ENDPOINT, or else this user's local daemons.
 
     key: the .key file for a protected TCP endpoint; else $POLYAK_KEY.
+    state_dir: read this state folder instead of asking a daemon. Nothing in it is changed.
     timeout: seconds without progress before a wait raises.
     """
     if endpoint is not None:
         _native.text(endpoint, "endpoint")
-    return Connection(endpoint, timeout, key)
+    return Connection(endpoint, timeout, key, state_dir)

@@ -29,7 +29,9 @@ def _fields(**types: Any) -> list[tuple[str, Any]]:
 
 
 class ClientOptions(Sized):
-    _fields_ = _fields(endpoint=c_char_p, sidecar=POINTER(c_char_p), timeout_ms=c_uint64, key=c_char_p)
+    _fields_ = _fields(
+        endpoint=c_char_p, sidecar=POINTER(c_char_p), timeout_ms=c_uint64, key=c_char_p, state_dir=c_char_p
+    )
 
 
 class Tensor(Sized):
@@ -77,6 +79,8 @@ class FetchOptions(Sized):
         timeout_ms=c_uint64,
         progress=c_void_p,
         context=c_void_p,
+        kept=c_bool,
+        step=c_int64,
     )
 
 
@@ -184,6 +188,7 @@ def _declare() -> None:
         "snapshot_skip": [None, handle],
         "snapshot_cancel": [None, handle],
         "digest": [c_uint64, POINTER(c_void_p), POINTER(c_uint64), c_size_t, c_bool],
+        "history": [status, handle, text, out],
         "fetch": [status, handle, text, text, POINTER(FetchOptions), out],
         "version_free": [None, handle],
         "version_tensor_count": [c_size_t, handle],
@@ -193,6 +198,8 @@ def _declare() -> None:
         "version_step": [c_int64, handle],
         "version_timeline": [c_uint64, handle],
         "version_lost": [c_uint64, handle],
+        "version_fit_error": [c_double, handle],
+        "version_warning": [text, handle],
         "watch_new": [status, handle, text, text, POINTER(FetchOptions), out],
         "watch_next": [status, handle, out],
         "watch_free": [None, handle],

@@ -1,4 +1,4 @@
-"""The averaging rules, as plain values. libpolyak checks them at `attach`, and the daemon does the maths."""
+"""The averaging rules and the blends, as plain values. libpolyak checks them, and C does the maths."""
 
 import dataclasses
 import numbers
@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from . import _native
 from ._arrays import dtype_name
 from ._errors import InvalidError
 
@@ -18,12 +19,18 @@ class Rule:
     every: fold once in this many steps.
     clock: with "steps" a snapshot stands for every step since the last; with "updates", for one.
     dtype: the precision of the average itself.
+    keep_every: keep a version in the daemon's state folder once in this many steps.
+    keep_last: keep only so many of the newest.
+    keep_dtype: the precision in which they are kept; by default the average's.
     """
 
     start: int | Literal["now"] = 0
     every: int = 1
     clock: Literal["steps", "updates"] = "steps"
     dtype: Literal["float32", "float64"] = "float32"
+    keep_every: int | None = None
+    keep_last: int | None = None
+    keep_dtype: Literal["float16", "bfloat16", "float32"] | None = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,24 @@ class Latest(Rule):
     """No average: the weights of the last fold."""
 
 
+@dataclass(frozen=True)
+class Window:
+    """For reads: the mean of an average's last `k` kept versions."""
+
+    average: str
+    k: int
+
+
+@dataclass(frozen=True)
+class PostHoc:
+    """For reads: the `PowerEMA(sigma_rel)` that was never run, from the kept versions of those that were."""
+
+    sigma_rel: float
+
+
+#: What a read takes: an average's name, or a blend.
+Readable = str | Window | PostHoc
+
 _METHODS = (EMA, SWA, Poly, PowerEMA, Cosine, Degree, Latest)
 
 
@@ -110,3 +135,15 @@ def rule_text(name: str, rule: object) -> str:
         if (value := getattr(rule, field.name)) is not None or field.default is not None
     )
     return f"{method.__name__}({', '.join(arguments)})"
+
+
+def readable_text(average: object) -> bytes:
+    """The form in which libpolyak takes an average's name or a blend."""
+    if isinstance(average, Window):
+        _native.text(average.average, "a Window's average")
+        # Blanks at a name's ends, and quotes of its own, stay only within quotes.
+        name = average.average if re.fullmatch(r"[\w.-]+", average.average) else f"'{average.average}'"
+        average = f"Window({name}, {_spell('Window', 'k', average.k)})"
+    elif isinstance(average, PostHoc):
+        average = f"PostHoc({_spell('PostHoc', 'sigma_rel', average.sigma_rel)})"
+    return _native.text(average, "an average's name")

@@ -1,6 +1,7 @@
 """Reading versions into tensors, and writing them into models."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_void_p
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import numpy as np
 
 from . import _arrays, _native, _shards
 from ._arrays import Array
+from ._client import warn_caller
 from ._errors import InvalidError, MismatchError, NonFiniteError, some_names, warn
 from ._model import Source, check_tensor
 from ._native import lib
@@ -24,25 +26,31 @@ class Version:
     tensors: dict[str, Any] = field(repr=False)
     #: Snapshots that the run's averages lack, since a daemon died with them.
     lost: int = 0
+    #: For a `PostHoc`: how far its weighting of the steps is from the one asked for, relative to that.
+    fit_error: float | None = None
 
 
 def fetch_options(
-    dtype: object, min_step: int | None = None, timeout: float | None = None
+    dtype: object, min_step: int | None = None, timeout: float | None = None, step: int | None = None
 ) -> _native.FetchOptions:
     return _native.FetchOptions(
         dtype=None if dtype is None else _native.text(_arrays.dtype_name(dtype), "dtype"),
         wait=min_step is not None,
         min_step=0 if min_step is None else _native.step(min_step, "min_step"),
         timeout_ms=0 if timeout is None else _native.milliseconds(timeout),
+        kept=step is not None,
+        step=0 if step is None else _native.step(step),
     )
 
 
 @contextlib.contextmanager
 def opened(function: Callable[..., int], *arguments: Any) -> Iterator[c_void_p]:
-    """The version that a C function opens."""
+    """The version that a C function opens. For work under `Client.call`."""
     handle = _native.new(function, *arguments)
     try:
         yield handle
+        if handle and (warning := lib.polyak_version_warning(handle)):
+            warn_caller(warning.decode())
     finally:
         lib.polyak_version_free(handle)
 
@@ -66,12 +74,19 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True, shards: bool 
             )
             addresses[index] = _arrays.address(tensors[name])
     lib.polyak_version_read(handle, addresses)
+    fit_error = lib.polyak_version_fit_error(handle)
     return Version(
         lib.polyak_version_step(handle),
         lib.polyak_version_timeline(handle),
         tensors,
         lib.polyak_version_lost(handle),
+        None if math.isnan(fit_error) else fit_error,
     )
+
+
+def kept_steps(client: c_void_p, run: str) -> dict[str, list[int]]:
+    history = _native.call_for_json(lib.polyak_history, client, _native.text(run, "a run's name"))
+    return {name: average["steps"] for name, average in history["averages"].items()}
 
 
 def write_all(targets: Mapping[str, Array], values: Mapping[str, Array]) -> None:
