@@ -9,25 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool size_parse(const char *text, uint64_t *bytes)
-{
-    static const char units[] = "KMGTP";
-    double value;
-    const char *rest = number_parse(text, &value);
-    if (!rest)
-        return false;
-    rest += strspn(rest, " ");
-    const char *unit = *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
-    if (unit) {
-        value = ldexp(value, 10 * (int)(unit - units + 1));
-        rest += tolower((unsigned char)rest[1]) == 'i' ? 2 : 1;
-    }
-    if ((*rest && strcasecmp(rest, "B") != 0) || value < 1 || value >= 0x1p63)
-        return false;
-    *bytes = (uint64_t)value;
-    return true;
-}
-
 static enum status set_listen(struct options *options, const char *value, struct error *err)
 {
     if (options->listen_count == MAX_ENDPOINTS)

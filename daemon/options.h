@@ -43,6 +43,3 @@ enum status options_add_activated(struct options *options, const char *endpoint,
 const struct activated *options_find_activated(const struct options *options, const char *entry);
 
 void options_print_help(FILE *out);
-
-/* "512M", "1.5GiB" or a number of bytes. Units are powers of 1024. */
-bool size_parse(const char *text, uint64_t *bytes);

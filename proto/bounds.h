@@ -42,8 +42,9 @@
 #define MAX_ENDPOINTS 8
 #define MAX_THREADS 64
 #define MAX_HTTP_CONNECTIONS 32U
-/* Local daemons that one client finds. */
-#define MAX_DAEMONS 64
+/* Daemons that one client is given, or finds. */
+#define MAX_DAEMONS 256
+#define MAX_EXPORT_FILES 512
 /* A socket's path ends at 107 bytes, and the descriptor socket's is longer than the ZeroMQ one's. */
 #define MAX_IPC_PATH_BYTES ((size_t)104)
 

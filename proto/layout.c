@@ -275,3 +275,11 @@ enum status layout_compare(const struct layout *held, const struct layout *offer
     }
     return STATUS_OK;
 }
+
+const struct tensor *layout_first_shard(const struct layout *layout)
+{
+    for (size_t i = 0; i < layout->tensor_count; i++)
+        if (tensor_is_shard(&layout->tensors[i]))
+            return &layout->tensors[i];
+    return NULL;
+}

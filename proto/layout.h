@@ -74,6 +74,8 @@ static inline bool tensor_is_tied(const struct layout *layout, const struct tens
     return &layout->tensors[tensor->owner] != tensor;
 }
 
+/* NULL if every tensor is whole. */
+const struct tensor *layout_first_shard(const struct layout *layout);
 bool tensor_is_shard(const struct tensor *tensor);
 bool tensor_has_shape(const struct tensor *tensor, size_t ndim, const int64_t *shape);
 

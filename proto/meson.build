@@ -12,6 +12,7 @@ proto_lib = static_library(
   files(
     'averages.c',
     'blend.c',
+    'box.c',
     'convert.c',
     'digest.c',
     'dtype.c',
@@ -48,6 +49,7 @@ proto_lib = static_library(
     'state_dir.c',
     'status.c',
     'tensor_file.c',
+    'tensor_files.c',
     'text.c',
     'wire.c',
   ),

@@ -8,7 +8,14 @@
 struct tensor_writer {
     struct draft draft;
     struct pieces pieces;
-    uint64_t *offsets; /* in the file, by tensor */
+    uint64_t *offsets; /* in the file, by tensor from `first` */
+    size_t first;
+};
+
+/* The tensors from `first` to before `end`. */
+struct choice {
+    size_t first, end;
+    bool with_tied;
 };
 
 /* Starts a file with every tensor that `placement` holds, tied ones only `with_tied`. Takes over
@@ -16,6 +23,9 @@ struct tensor_writer {
 enum status tensor_writer_init(struct tensor_writer *writer, const char *path, const struct layout *layout,
                                const struct placement *placement, bool with_tied, json_t *metadata,
                                struct error *err);
+enum status tensor_writer_init_some(struct tensor_writer *writer, const char *path,
+                                    const struct layout *layout, const struct placement *placement,
+                                    struct choice choice, json_t *metadata, struct error *err);
 /* Writes `bytes` of the block, which begin at `offset` in it. */
 enum status tensor_writer_put(const struct tensor_writer *writer, uint64_t offset, const void *chunk,
                               size_t bytes, struct error *err);

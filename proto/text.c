@@ -1,11 +1,13 @@
 #include "proto/text.h"
 
+#include <ctype.h>
 #include <locale.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 /* The length of the UTF-8 character at `text`, or 0 if it is malformed. */
 static size_t decode(const char *text, uint32_t *code)
@@ -111,4 +113,23 @@ const char *number_parse(const char *text, double *value)
     freelocale(locale);
     bool decimal = (size_t)(end - text) <= strspn(text, "0123456789+-.eE");
     return end > text && decimal && isfinite(*value) ? end : NULL;
+}
+
+bool size_parse(const char *text, uint64_t *bytes)
+{
+    static const char units[] = "KMGTP";
+    double value;
+    const char *rest = number_parse(text, &value);
+    if (!rest)
+        return false;
+    rest += strspn(rest, " ");
+    const char *unit = *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
+    if (unit) {
+        value = ldexp(value, 10 * (int)(unit - units + 1));
+        rest += tolower((unsigned char)rest[1]) == 'i' ? 2 : 1;
+    }
+    if ((*rest && strcasecmp(rest, "B") != 0) || value < 1 || value >= 0x1p63)
+        return false;
+    *bytes = (uint64_t)value;
+    return true;
 }

@@ -20,6 +20,8 @@ __attribute__((format(printf, 3, 4))) void text_append(char *out, size_t out_byt
 
 /* "512 B", "1.5 GiB". */
 struct short_text size_text(uint64_t bytes);
+/* "512M", "1.5GiB" or a number of bytes. Units are powers of 1024. */
+bool size_parse(const char *text, uint64_t *bytes);
 
 /* The shortest text that reads back as `value`. Both of these ignore the process's locale. */
 struct short_text number_text(double value);

@@ -10,7 +10,7 @@ static const struct row {
     const char *name, *letter, *value, *help;
 } rows[FLAG_COUNT] = {
     [FLAG_ENDPOINT] = {"--endpoint", NULL, "ENDPOINT",
-                       "ipc://PATH or tcp://HOST:PORT (default: $POLYAK_ENDPOINT, "
+                       "ipc://PATH or tcp://HOST:PORT; may be repeated (default: $POLYAK_ENDPOINT, "
                        "else your local daemons)"},
     [FLAG_KEY] = {"--key", NULL, "FILE",
                   "your .key file, for a protected TCP endpoint (default: $POLYAK_KEY)"},
@@ -22,6 +22,8 @@ static const struct row {
     [FLAG_MIN_STEP] = {"--min-step", NULL, "N", "wait until the average has reached this step"},
     [FLAG_STEP] = {"--step", NULL, "N", "the version that was kept at this step, or the blend as of it"},
     [FLAG_STATE_DIR] = {"--state-dir", NULL, "DIR", "read this state folder instead of asking a daemon"},
+    [FLAG_SHARD_SIZE] = {"--shard-size", NULL, "SIZE",
+                         "write a folder of files of this size, such as 5G, and their index"},
 };
 
 static void print_help(const struct command *command)
@@ -60,6 +62,10 @@ static int parse_flag(struct invocation *call, char ***argument)
         if (row->value && !text[length] && !**argument)
             return fail_usage(call->command, "%s needs a value: %s", row->name, row->value);
         call->flags[flag] = !row->value ? "" : text[length] ? text + length + 1 : *(*argument)++;
+        if (flag == FLAG_ENDPOINT && call->endpoint_count == MAX_DAEMONS)
+            return fail_usage(call->command, "%s can be given at most %d times", row->name, MAX_DAEMONS);
+        if (flag == FLAG_ENDPOINT)
+            call->endpoints[call->endpoint_count++] = call->flags[flag];
         return -1;
     }
     return fail_usage(call->command, "unknown option '%s'", text);

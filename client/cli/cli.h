@@ -2,6 +2,7 @@
 #pragma once
 
 #include "polyak.h"
+#include "proto/bounds.h"
 
 #include <jansson.h>
 
@@ -19,6 +20,7 @@ enum flag {
     FLAG_MIN_STEP,
     FLAG_STEP,
     FLAG_STATE_DIR,
+    FLAG_SHARD_SIZE,
     FLAG_COUNT,
 };
 
@@ -30,8 +32,10 @@ struct invocation {
     const struct command *command;
     char **operands;
     size_t operand_count;
-    const char *flags[FLAG_COUNT]; /* NULL if not given; "" for a switch */
-    struct polyak_client *client;  /* for a command with CLIENT_FLAGS */
+    const char *flags[FLAG_COUNT];          /* NULL if not given; "" for a switch */
+    const char *endpoints[MAX_DAEMONS + 1]; /* every --endpoint, then NULL */
+    size_t endpoint_count;
+    struct polyak_client *client; /* for a command with CLIENT_FLAGS */
 };
 
 struct command {

@@ -1,6 +1,7 @@
 #include "client/cli/cli.h"
 #include "client/cli/progress.h"
 #include "proto/dtype.h"
+#include "proto/text.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -29,6 +30,9 @@ static int run(const struct invocation *call)
     if (!arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step) ||
         !arguments_number(call, FLAG_STEP, 0, 0x1p53, true, &step))
         return EXIT_USAGE;
+    if (call->flags[FLAG_SHARD_SIZE] && !size_parse(call->flags[FLAG_SHARD_SIZE], &(uint64_t){0}))
+        return fail_usage(call->command, "--shard-size must be a size such as 500M or 5G, not '%s'",
+                          call->flags[FLAG_SHARD_SIZE]);
     if (call->flags[FLAG_STEP] && call->flags[FLAG_MIN_STEP])
         return fail_usage(call->command, "give --step or --min-step, not both");
 
@@ -42,6 +46,7 @@ static int run(const struct invocation *call)
         .context = &progress,
         .kept = call->flags[FLAG_STEP] != NULL,
         .step = (int64_t)step,
+        .shard_size = call->flags[FLAG_SHARD_SIZE],
     };
     struct polyak_version *version;
     enum polyak_status status =
@@ -65,5 +70,6 @@ const struct command command_fetch = {"fetch",
                                       "Write an average, or a blend of kept versions, to a safetensors file",
                                       2,
                                       2,
-                                      READER_FLAGS | FLAG(STEP) | FLAG(OUTPUT) | FLAG(DTYPE) | FLAG(MIN_STEP),
+                                      READER_FLAGS | FLAG(STEP) | FLAG(OUTPUT) | FLAG(DTYPE) |
+                                          FLAG(MIN_STEP) | FLAG(SHARD_SIZE),
                                       run};

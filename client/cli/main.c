@@ -41,7 +41,8 @@ static int run_with_client(struct invocation *call)
         return EXIT_USAGE;
     struct polyak_client_options options = {
         .size = sizeof options,
-        .endpoint = call->flags[FLAG_ENDPOINT],
+        .endpoint = call->endpoint_count == 1 ? call->endpoints[0] : NULL,
+        .endpoints = call->endpoint_count > 1 ? call->endpoints : NULL,
         .key = call->flags[FLAG_KEY],
         .state_dir = call->flags[FLAG_STATE_DIR],
         .timeout_ms = (uint64_t)(seconds * 1000),

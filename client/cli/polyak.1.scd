@@ -47,7 +47,7 @@ go to standard error.
 
 *--endpoint* _ENDPOINT_
 	ipc://_PATH_ or tcp://_HOST_:_PORT_. The default is *$POLYAK_ENDPOINT*, else
-	your local daemons.
+	your local daemons. For a sharded run, give it once for each host.
 
 *--key* _FILE_
 	Your secret key for a protected TCP endpoint, with the daemon's server.pub
@@ -65,6 +65,10 @@ go to standard error.
 
 *--dtype* _DTYPE_
 	float16, bfloat16, float32 or float64. The default is the model's.
+
+*--shard-size* _SIZE_
+	Make _FILE_ a folder, with files of at most this size, such as 5G, and
+	model.safetensors.index.json.
 
 *--min-step* _N_
 	Wait until the average has reached this step.

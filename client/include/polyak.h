@@ -79,6 +79,8 @@ struct polyak_client_options {
     /* In place of a daemon: read this state folder, and never change it. It serves fetches, polyak_history(),
      * polyak_status() and polyak_meters(), as of each run's last checkpoint. */
     const char *state_dir;
+    /* In place of `endpoint`, for reading a sharded run: its hosts' daemons, and then NULL. */
+    const char *const *endpoints;
 };
 
 /* Does not wait for the daemon at `endpoint`; the first call that needs it does. `options` may be NULL. */
@@ -87,7 +89,7 @@ enum polyak_status polyak_client_new(const struct polyak_client_options *options
 /* Ends a private daemon before it returns. */
 void polyak_client_free(struct polyak_client *client);
 
-/* Where others can reach the daemon; NULL for a client of all local daemons, or of a state folder. */
+/* Where others can reach the daemon; NULL unless the client was given exactly one. */
 const char *polyak_client_endpoint(const struct polyak_client *client);
 
 /* Makes the call that is under way on this client return POLYAK_INTERRUPTED soon, if it has to wait. Safe
@@ -287,12 +289,15 @@ struct polyak_fetch_options {
     /* Read from the history: the version that was kept at `step`, or the blend as of that step. */
     bool kept;
     int64_t step;
+    /* Such as "5G": an export goes to a folder, as files of that size and model.safetensors.index.json. */
+    const char *shard_size;
 };
 
 /* The steps at which the run's averages were kept, as `polyak history --json` prints them. */
 enum polyak_status polyak_history(struct polyak_client *client, const char *run, char **json);
 
-/* One average frozen at one step, held in the daemon until it is read or freed. */
+/* One average frozen at one step, held in the daemon until it is read or freed. A sharded run's is put
+ * together from its parts NAME, NAME@1, ... as it is read; only a writer's own client gets shards. */
 struct polyak_version;
 
 /* Opens the newest version. It does not wait for snapshots in flight: a writer flushes first. `options` may

@@ -63,6 +63,12 @@ enum polyak_status polyak_run_state(struct polyak_run *run, const char *average,
 enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clocks,
                                          const struct polyak_values *values, size_t count, bool strict);
 
+/* Exports a sharded run under the label of its first part. `supply` gives each whole tensor, to last until
+ * its next call, or NULL to give up. */
+typedef const void *polyak_supply(const char *tensor);
+enum polyak_status polyak_version_export_whole(struct polyak_version *lead, const char *path,
+                                               polyak_supply *supply);
+
 /* polyak_run_set() for several averages at once. With `rules`, each must have followed the run's own rule. */
 enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_values *values,
                                     const char *const *rules, size_t count, int64_t step);

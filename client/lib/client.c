@@ -45,7 +45,7 @@ enum status client_add_daemon(struct polyak_client *client, const char *endpoint
                               struct error *err)
 {
     if (client->daemon_count == MAX_DAEMONS)
-        return error_set(err, STATUS_LIMIT, "there are over %d local daemons; give an endpoint", MAX_DAEMONS);
+        return error_set(err, STATUS_LIMIT, "a client can have at most %d daemons", MAX_DAEMONS);
     struct daemon *daemon = calloc(1, sizeof *daemon);
     enum status status = daemon ? link_new(endpoint, key, &daemon->link, err) : error_no_memory(err);
     if (status == STATUS_OK)
@@ -55,14 +55,19 @@ enum status client_add_daemon(struct polyak_client *client, const char *endpoint
     return status;
 }
 
+void daemon_forget(struct daemon *daemon)
+{
+    table_release(daemon->table);
+    for (size_t i = 0; i < COUNT_OF(daemon->buffers); i++)
+        mapping_fini(&daemon->buffers[i].mapping);
+}
+
 void client_remove_daemon(struct polyak_client *client, size_t index)
 {
     struct daemon *daemon = client->daemons[index];
     client->daemons[index] = client->daemons[--client->daemon_count];
     link_free(daemon->link);
-    table_release(daemon->table);
-    for (size_t i = 0; i < COUNT_OF(daemon->buffers); i++)
-        mapping_fini(&daemon->buffers[i].mapping);
+    daemon_forget(daemon);
     free(daemon);
 }
 
@@ -92,6 +97,11 @@ static enum status client_init(struct polyak_client *client, const struct polyak
     client->timeout_ms = options.timeout_ms ? options.timeout_ms : DEFAULT_TIMEOUT_MS;
     if (options.sidecar && options.endpoint)
         return error_set(err, STATUS_INVALID, "give an endpoint or a private daemon, not both");
+    if (options.endpoints &&
+        (options.sidecar || options.endpoint || options.state_dir || !*options.endpoints))
+        return error_set(err, STATUS_INVALID,
+                         "a list of endpoints must not be empty, and takes the place of one endpoint, a "
+                         "private daemon or a state folder");
     if (options.state_dir && (options.sidecar || options.endpoint))
         return error_set(err, STATUS_INVALID, "give a state folder or a daemon, not both");
     if (options.state_dir)
@@ -100,11 +110,13 @@ static enum status client_init(struct polyak_client *client, const struct polyak
         TRY(sidecar_init(&client->sidecar, options.sidecar, client->timeout_ms, err));
         return client_add_daemon(client, client->sidecar.endpoint, NULL, err);
     }
-    const char *endpoint = options.endpoint ? options.endpoint : getenv("POLYAK_ENDPOINT");
-    client->discovers = !options.endpoint && (!endpoint || !*endpoint);
-    return client->discovers
-               ? STATUS_OK
-               : client_add_daemon(client, endpoint, options.key ? options.key : getenv("POLYAK_KEY"), err);
+    const char *one[] = {options.endpoint ? options.endpoint : getenv("POLYAK_ENDPOINT"), NULL};
+    client->discovers = !options.endpoints && !options.endpoint && (!one[0] || !*one[0]);
+    const char *key = options.key ? options.key : getenv("POLYAK_KEY");
+    for (const char *const *at = options.endpoints ? options.endpoints : one; !client->discovers && *at; at++)
+        if (!client_find_daemon(client, *at))
+            TRY(client_add_daemon(client, *at, key, err));
+    return STATUS_OK;
 }
 
 enum polyak_status polyak_client_new(const struct polyak_client_options *options,
@@ -132,7 +144,7 @@ void polyak_client_free(struct polyak_client *client)
 
 const char *polyak_client_endpoint(const struct polyak_client *client)
 {
-    return client->discovers ? NULL : client->daemons[0]->link->endpoint;
+    return client_has_one_daemon(client) ? client->daemons[0]->link->endpoint : NULL;
 }
 
 void polyak_interrupt(struct polyak_client *client)

@@ -29,7 +29,7 @@ struct polyak_client {
     pid_t pid;
     uint64_t timeout_ms;
     atomic_bool interrupted;
-    bool discovers;  /* else it has exactly one daemon */
+    bool discovers;  /* else it has the daemons that it was given */
     char *state_dir; /* if set, it reads this instead; it `discovers`, and never finds a daemon */
     bool writes;
     struct sidecar sidecar;
@@ -47,6 +47,14 @@ enum status client_add_daemon(struct polyak_client *client, const char *endpoint
                               struct error *err);
 void client_remove_daemon(struct polyak_client *client, size_t index);
 
+/* Whether it was given exactly one daemon. */
+static inline bool client_has_one_daemon(const struct polyak_client *client)
+{
+    return !client->discovers && client->daemon_count == 1;
+}
+
+/* Drops what it remembers, and leaves its link. */
+void daemon_forget(struct daemon *daemon);
 /* Accepts NULL. */
 void table_release(struct table *table);
 
@@ -65,6 +73,11 @@ enum status daemon_meters(struct daemon *daemon, const char *run, bool as_saved,
                           struct patience *patience, struct error *err);
 
 /* discovery.c */
+/* NULL if the client has none at `endpoint`, or for NULL. */
+struct daemon *client_find_daemon(const struct polyak_client *client, const char *endpoint);
+/* What polyak_status() gives. */
+enum status client_status(struct polyak_client *client, const char *run, json_t **all,
+                          struct patience *patience, struct error *err);
 /* The daemon that has `run`. A client with one daemon gives that one, unasked; one of a state folder fails.
  */
 enum status client_locate(struct polyak_client *client, const char *run, struct daemon **daemon,

@@ -11,7 +11,7 @@
 /* A local daemon that is stopped must not hide the others for long. */
 #define DISCOVERY_MS 2000
 
-static struct daemon *find_daemon(const struct polyak_client *client, const char *endpoint)
+struct daemon *client_find_daemon(const struct polyak_client *client, const char *endpoint)
 {
     for (size_t i = 0; endpoint && i < client->daemon_count; i++)
         if (strcmp(client->daemons[i]->link->endpoint, endpoint) == 0)
@@ -24,7 +24,7 @@ static void add_if_new(const char *path, void *context)
     char endpoint[MAX_ENDPOINT_BYTES + 1];
     struct error ignored;
     snprintf(endpoint, sizeof endpoint, IPC_PREFIX "%s", path);
-    if (!find_daemon(context, endpoint) && link_is_listening(path))
+    if (!client_find_daemon(context, endpoint) && link_is_listening(path))
         client_add_daemon(context, endpoint, NULL, &ignored);
 }
 
@@ -64,13 +64,26 @@ static enum status add_status(json_t *all, struct daemon *daemon, const char *ru
                   : STATUS_OK;
 }
 
+/* Every daemon that the user named must answer, but only one need have the run. */
+static enum status add_given(json_t *all, const struct polyak_client *client, const char *run,
+                             struct patience *patience, struct error *err)
+{
+    enum status status = STATUS_OK;
+    for (size_t i = 0; i < client->daemon_count; i++) {
+        status = add_status(all, client->daemons[i], run, patience, err);
+        if (status != STATUS_OK && status != STATUS_NOT_FOUND)
+            return status;
+    }
+    return json_array_size(json_object_get(all, "runs")) > 0 ? STATUS_OK : status;
+}
+
 static enum status add_all(json_t *all, struct polyak_client *client, const char *run,
                            struct patience *patience, struct error *err)
 {
     if (client->state_dir)
         return folder_status(client->state_dir, run, json_object_get(all, "runs"), err);
     if (!client->discovers)
-        return add_status(all, client->daemons[0], run, patience, err);
+        return add_given(all, client, run, patience, err);
     discover(client);
     const char *silent = NULL;
     uint64_t brief_ms = patience->timeout_ms < DISCOVERY_MS ? patience->timeout_ms : DISCOVERY_MS;
@@ -95,15 +108,17 @@ static enum status add_all(json_t *all, struct polyak_client *client, const char
                      client->daemon_count, run);
 }
 
-static enum status gather(struct polyak_client *client, const char *run, json_t **all,
+enum status client_status(struct polyak_client *client, const char *run, json_t **all,
                           struct patience *patience, struct error *err)
 {
     if (run)
         TRY(name_check("a run", run, err));
     *all = json_pack("{s:[], s:[]}", "daemons", "runs");
     enum status status = *all ? add_all(*all, client, run, patience, err) : error_no_memory(err);
-    if (status != STATUS_OK)
+    if (status != STATUS_OK) {
         json_decref(*all);
+        *all = NULL;
+    }
     return status;
 }
 
@@ -114,12 +129,11 @@ static enum status choose(const struct polyak_client *client, json_t *runs, cons
     for (size_t i = 0; i < json_array_size(runs); i++) {
         const char *endpoint = json_string_value(json_object_get(json_array_get(runs, i), "endpoint"));
         text_append(endpoints, sizeof endpoints, "%s%s", i ? ", " : "", endpoint);
-        *daemon = find_daemon(client, endpoint);
+        *daemon = client_find_daemon(client, endpoint);
     }
     if (json_array_size(runs) != 1 || !*daemon)
         return error_set(err, STATUS_INVALID,
-                         "several local daemons have a run '%s'; give one of these endpoints: %s", run,
-                         endpoints);
+                         "several daemons have a run '%s'; give one of these endpoints: %s", run, endpoints);
     return STATUS_OK;
 }
 
@@ -132,10 +146,10 @@ enum status client_locate(struct polyak_client *client, const char *run, struct 
             err, STATUS_INVALID,
             "a state folder can only be read; to watch, score or remove run '%s', connect to a daemon", run);
     *daemon = client->daemons[0];
-    if (!client->discovers)
+    if (client_has_one_daemon(client))
         return STATUS_OK;
     json_t *all;
-    TRY(gather(client, run, &all, patience, err));
+    TRY(client_status(client, run, &all, patience, err));
     enum status status = choose(client, json_object_get(all, "runs"), run, daemon, err);
     json_decref(all);
     return status;
@@ -147,7 +161,7 @@ static enum status status_text(struct polyak_client *client, const char *run, ch
     json_t *all;
     *text = NULL;
     TRY(client_enter(client, &patience, err));
-    TRY(gather(client, run, &all, &patience, err));
+    TRY(client_status(client, run, &all, &patience, err));
     return client_dump_json(all, text, err);
 }
 

@@ -108,9 +108,9 @@ static enum status run_new(struct polyak_client *client, const struct polyak_run
     struct patience patience;
     *run = NULL;
     TRY(client_enter(client, &patience, err));
-    if (client->discovers || client->writes)
+    if (!client_has_one_daemon(client) || client->writes)
         return error_set(err, STATUS_INVALID,
-                         "each run needs a client of its own, with an endpoint or a private daemon");
+                         "each run needs a client of its own, with one endpoint or a private daemon");
     struct polyak_run *made = calloc(1, sizeof *made);
     if (!made)
         return error_no_memory(err);

@@ -1,5 +1,7 @@
 #include "client/lib/version.h"
 
+#include "proto/text.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -26,6 +28,9 @@ enum status query_init(struct query *query, const char *run, const char *average
         return error_set(err, STATUS_INVALID, "give a step or a min_step, not both");
     if (options->kept && (options->step < 0 || options->step > MAX_STEP))
         return error_set(err, STATUS_BAD_STEP, "step %" PRId64 " is not within 0 to 2^53", options->step);
+    if (options->shard_size && !size_parse(options->shard_size, &query->shard_bytes))
+        return error_set(err, STATUS_INVALID, "the shard size must be a size such as 500M or 5G, not '%.40s'",
+                         options->shard_size);
     snprintf(query->run, sizeof query->run, "%s", run);
     snprintf(query->average, sizeof query->average, "%s", average);
     return dtype_parse_float(options->dtype, &query->floats, err);
@@ -124,7 +129,8 @@ static enum status fetch(struct polyak_client *client, const char *run, const ch
     *version = NULL;
     TRY(client_enter(client, &patience, err));
     TRY(query_init(&query, run, average, given, &options, err));
-    return version_open(client, &query, version, &patience, err);
+    TRY(version_open(client, &query, version, &patience, err));
+    return version_make_whole(version, &patience, err);
 }
 
 enum polyak_status polyak_fetch(struct polyak_client *client, const char *run, const char *average,

@@ -14,7 +14,8 @@ struct query {
     int64_t step;
     uint64_t timeline;
     uint64_t watch;
-    uint64_t timeout_ms; /* of a wait for `step`; 0 for the client's, counted from the run's last step */
+    uint64_t timeout_ms;  /* of a wait for `step`; 0 for the client's, counted from the run's last step */
+    uint64_t shard_bytes; /* an export's files hold at most this; 0 for one file */
     void (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *context;
 };
@@ -83,6 +84,17 @@ struct outlook {
     bool writer_alive;
 };
 
+/* A version that holds nothing yet, or NULL without memory. */
+struct polyak_version *version_new_in_daemon(struct polyak_client *client, struct daemon *daemon,
+                                             const struct query *query);
+/* The two halves of asking for it. After the first has succeeded, `call` has an id, and the second is due. */
+enum status version_ask(struct polyak_version *version, uint32_t wait_ms, struct call *call,
+                        struct patience *patience, struct error *err);
+enum status version_await(struct polyak_version *version, uint32_t wait_ms, struct call *call,
+                          struct outlook *outlook, struct patience patience, struct error *err);
+/* Now and then, tells the daemon that the version is still being read. Accepts one from any source. */
+void version_keep_hold(struct polyak_version *version);
+
 /* Asks once; the daemon holds the request for up to `wait_ms`. STATUS_AGAIN comes with an outlook. */
 enum status version_try(struct polyak_client *client, struct daemon *daemon, const struct query *query,
                         uint32_t wait_ms, struct polyak_version **version, struct outlook *outlook,
@@ -93,12 +105,20 @@ enum status version_from_daemon(struct polyak_client *client, struct daemon *dae
                                 struct patience *patience, struct error *err);
 
 /* version_folder.c */
+struct polyak_version *version_new_in_folder(struct polyak_client *client, const char *state_dir,
+                                             const struct query *query);
 /* Never waits: nothing says that the folder will change. */
 enum status version_from_folder(struct polyak_client *client, const char *state_dir,
                                 const struct query *query, struct polyak_version **version,
                                 struct patience *patience, struct error *err);
 
+/* version_whole.c */
+/* If the version has shards, and the client is not their writer, replaces it with one of whole tensors. After
+ * a failure there is none. */
+enum status version_make_whole(struct polyak_version **version, struct patience *patience, struct error *err);
+
 /* version_read.c */
-/* Writes a safetensors file. A saved state has tied tensors once, and may hold shards. */
+/* Writes a safetensors file, or a folder of them. A saved state has tied tensors once, and may hold shards.
+ */
 enum status version_write_file(struct polyak_version *version, const char *path, struct patience *patience,
                                struct error *err);

@@ -64,8 +64,8 @@ static enum status take_label(struct polyak_version *version, struct call *call,
     return STATUS_OK;
 }
 
-static enum status ask(struct polyak_version *version, uint32_t wait_ms, struct outlook *outlook,
-                       struct patience patience, struct error *err)
+enum status version_ask(struct polyak_version *version, uint32_t wait_ms, struct call *call,
+                        struct patience *patience, struct error *err)
 {
     struct query *query = &version->query;
     struct link *link = daemon_of(version)->link;
@@ -80,22 +80,39 @@ static enum status ask(struct polyak_version *version, uint32_t wait_ms, struct 
     fetch.wait_ms = wait_ms;
     fetch.known_table = daemon_of(version)->table ? daemon_of(version)->table->id : 0;
 
-    struct call call = {0};
-    TRY(link_connect(link, &patience, err));
-    TRY(link_send(link, REQUEST(FETCH, fetch, &fetch), NULL, &call, err));
-    version->read = call.id;
+    TRY(link_connect(link, patience, err));
+    enum status status = link_send(link, REQUEST(FETCH, fetch, &fetch), NULL, call, err);
+    if (status != STATUS_OK)
+        *call = (struct call){0};
+    version->read = call->id;
+    return status;
+}
+
+enum status version_await(struct polyak_version *version, uint32_t wait_ms, struct call *call,
+                          struct outlook *outlook, struct patience patience, struct error *err)
+{
+    struct link *link = daemon_of(version)->link;
     patience.deadline_ms = host_now_ms() + wait_ms + patience.timeout_ms;
-    enum status status = call_await(link, &call, &patience, err);
+    enum status status = call_await(link, call, &patience, err);
     if (status == STATUS_OK)
-        status = take_label(version, &call, err);
-    if (status == STATUS_AGAIN && call.reply->body_case == POLYAK__REPLY__BODY_WAITING)
-        *outlook = (struct outlook){call.reply->waiting->step, call.reply->waiting->writer_alive};
+        status = take_label(version, call, err);
+    if (status == STATUS_AGAIN && call->reply->body_case == POLYAK__REPLY__BODY_WAITING)
+        *outlook = (struct outlook){call->reply->waiting->step, call->reply->waiting->writer_alive};
     if (status == STATUS_AGAIN)
         version->read = 0;
     if (status != STATUS_OK)
         release(version, false);
-    call_fini(link, &call);
+    call_fini(link, call);
+    version->held = status == STATUS_OK;
     return status;
+}
+
+static enum status ask(struct polyak_version *version, uint32_t wait_ms, struct outlook *outlook,
+                       struct patience patience, struct error *err)
+{
+    struct call call = {0};
+    TRY(version_ask(version, wait_ms, &call, &patience, err));
+    return version_await(version, wait_ms, &call, outlook, patience, err);
 }
 
 static enum status ask_again(struct polyak_version *version, struct patience *patience, struct error *err)
@@ -133,12 +150,15 @@ static enum status map_buffer(struct polyak_version *version, const struct mappi
     return status;
 }
 
-static void say_still_reading(const struct polyak_version *version)
+void version_keep_hold(struct polyak_version *version)
 {
+    if (!version->read || host_now_ms() - version->said_ms <= READ_STALL_MS / 8)
+        return;
     Polyak__Pull pull = POLYAK__PULL__INIT;
     struct error ignored;
     pull.read = version->read;
     link_send(daemon_of(version)->link, REQUEST(PULL, pull, &pull), NULL, NULL, &ignored);
+    version->said_ms = host_now_ms();
 }
 
 static enum status read_shared(struct polyak_version *version, uint64_t offset, uint64_t end,
@@ -155,10 +175,7 @@ static enum status read_shared(struct polyak_version *version, uint64_t offset, 
             return error_set(err, STATUS_STALE, "the version's buffer was needed for another");
         patience_renew(patience);
         TRY(patience_check(patience, "a version", daemon_of(version)->link->endpoint, err));
-        if (host_now_ms() - version->said_ms > READ_STALL_MS / 8) {
-            say_still_reading(version);
-            version->said_ms = host_now_ms();
-        }
+        version_keep_hold(version);
     }
     return STATUS_OK;
 }
@@ -179,17 +196,24 @@ static void leave(struct polyak_version *version)
 
 static const struct version_source from_daemon = {ask_again, read_range, release, leave};
 
+struct polyak_version *version_new_in_daemon(struct polyak_client *client, struct daemon *daemon,
+                                             const struct query *query)
+{
+    struct polyak_version *version = version_new(client, query, &from_daemon, daemon);
+    if (version)
+        daemon->users++;
+    return version;
+}
+
 enum status version_try(struct polyak_client *client, struct daemon *daemon, const struct query *query,
                         uint32_t wait_ms, struct polyak_version **version, struct outlook *outlook,
                         struct patience *patience, struct error *err)
 {
     *outlook = (struct outlook){.step = NO_STEP};
-    *version = version_new(client, query, &from_daemon, daemon);
+    *version = version_new_in_daemon(client, daemon, query);
     if (!*version)
         return error_no_memory(err);
-    daemon->users++;
     enum status status = ask(*version, wait_ms, outlook, *patience, err);
-    (*version)->held = status == STATUS_OK;
     if (status != STATUS_OK) {
         polyak_version_free(*version);
         *version = NULL;

@@ -55,7 +55,7 @@ static enum status open_files(struct polyak_version *version, const struct folde
     TRY(version_take_table(version, run->table, err));
     TRY(blend_parse(&blend, &run->averages, query->run, query->average, err));
     version->placement = placement_of_version(&version->table->layout, query->floats);
-    bool exact = query->want == POLYAK__WANT__KEPT || query->want == POLYAK__WANT__EXACTLY;
+    bool exact = query->want == POLYAK__WANT__KEPT;
     if (blend.kind == BLEND_NONE && query->want != POLYAK__WANT__KEPT)
         TRY(open_checkpoint(recall, version, run, blend.average, err));
     else
@@ -65,7 +65,7 @@ static enum status open_files(struct polyak_version *version, const struct folde
                                                query->floats},
                         err));
     if (exact ? recall->step != query->step
-              : query->want == POLYAK__WANT__AT_LEAST && recall->step < query->step)
+              : query->want != POLYAK__WANT__NEWEST && recall->step < query->step)
         return error_set(err, STATUS_NO_VALUE, "'%s' has %s at step %" PRId64 ", not %" PRId64,
                          run->folder.chars, query->average, recall->step, query->step);
     version->label = (Polyak__Label){
@@ -121,17 +121,25 @@ static void fini(struct polyak_version *version)
 
 static const struct version_source from_folder = {hold, read_range, release, fini};
 
+struct polyak_version *version_new_in_folder(struct polyak_client *client, const char *state_dir,
+                                             const struct query *query)
+{
+    struct holding *holding = calloc(1, sizeof *holding);
+    struct polyak_version *version = holding ? version_new(client, query, &from_folder, holding) : NULL;
+    if (version)
+        snprintf(holding->state_dir.chars, sizeof holding->state_dir.chars, "%s", state_dir);
+    else
+        free(holding);
+    return version;
+}
+
 enum status version_from_folder(struct polyak_client *client, const char *state_dir,
                                 const struct query *query, struct polyak_version **version,
                                 struct patience *patience, struct error *err)
 {
-    struct holding *holding = calloc(1, sizeof *holding);
-    *version = holding ? version_new(client, query, &from_folder, holding) : NULL;
-    if (!*version) {
-        free(holding);
+    *version = version_new_in_folder(client, state_dir, query);
+    if (!*version)
         return error_no_memory(err);
-    }
-    snprintf(holding->state_dir.chars, sizeof holding->state_dir.chars, "%s", state_dir);
     enum status status = version_renew(*version, patience, err);
     if (status != STATUS_OK) {
         polyak_version_free(*version);

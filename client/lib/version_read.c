@@ -4,7 +4,7 @@
 #include "proto/finite.h"
 #include "proto/host.h"
 #include "proto/jsonx.h"
-#include "proto/tensor_file.h"
+#include "proto/tensor_files.h"
 #include "proto/text.h"
 
 #include <inttypes.h>
@@ -139,15 +139,38 @@ static enum status read_to_file(struct polyak_version *version, const void *path
     return status;
 }
 
+static enum status write_chunk_to_files(void *context, uint64_t offset, const void *chunk, size_t bytes,
+                                        struct error *err)
+{
+    return tensor_files_put(context, offset, chunk, bytes, err);
+}
+
+static enum status read_to_files(struct polyak_version *version, const void *folder,
+                                 struct patience *patience, struct error *err)
+{
+    struct tensor_files files;
+    enum status status = tensor_files_init(&files, folder, &version->table->layout, &version->placement,
+                                           version->query.shard_bytes, metadata_of(version), err);
+    if (status == STATUS_OK)
+        status = stream(version, write_chunk_to_files, &files, patience, err);
+    if (status == STATUS_OK)
+        status = tensor_files_publish(&files, err);
+    tensor_files_fini(&files);
+    return status;
+}
+
 enum status version_write_file(struct polyak_version *version, const char *path, struct patience *patience,
                                struct error *err)
 {
-    const struct layout *layout = &version->table->layout;
-    for (size_t i = 0; i < layout->tensor_count && version->query.want != POLYAK__WANT__STATE; i++)
-        if (tensor_is_shard(&layout->tensors[i]))
-            return error_set(err, STATUS_INVALID, "this daemon holds only a shard of tensor '%s' of run '%s'",
-                             layout->tensors[i].name, version->query.run);
-    return with_retries(version, read_to_file, path, patience, err);
+    const struct tensor *shard = layout_first_shard(&version->table->layout);
+    if (shard && version->query.want != POLYAK__WANT__STATE)
+        return error_set(
+            err, STATUS_INVALID,
+            "this writer has only a shard of tensor '%s' of run '%s'; export it through a client "
+            "of its own",
+            shard->name, version->query.run);
+    return with_retries(version, version->query.shard_bytes ? read_to_files : read_to_file, path, patience,
+                        err);
 }
 
 enum polyak_status polyak_version_read(struct polyak_version *version, void *const *addresses)

@@ -131,11 +131,11 @@ static enum status try_next(struct polyak_watch *watch, unsigned losses, struct 
     Polyak__Label final = POLYAK__LABEL__INIT;
     if (status == STATUS_END && !(final_label(watch, &final) && has_seen(watch, &final)))
         status = ask_next(watch, version, outlook, patience, err);
-    if (status == STATUS_OK) {
-        (*version)->watched = &watch->query;
-        hold_table(&watch->table, (*version)->table);
-    }
-    return status;
+    TRY(status);
+    hold_table(&watch->table, (*version)->table);
+    TRY(version_make_whole(version, patience, err));
+    (*version)->watched = &watch->query;
+    return STATUS_OK;
 }
 
 static enum status next_version(struct polyak_watch *watch, struct polyak_version **version,

@@ -98,7 +98,7 @@ static void start_pass(struct run *run)
         const struct snapshot *snapshot = &run->slots.queue[i].snapshot;
         archiving_note_pass(run, snapshot->step);
         pass_add(&run->state, snapshot);
-        if (reads_have_booked(run, snapshot->step) || archiving_due_after_pass(run))
+        if (reads_take_bookings(run, snapshot->step, snapshot->due) || archiving_due_after_pass(run))
             break;
     }
     pass_begin(&run->state);

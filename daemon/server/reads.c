@@ -74,11 +74,10 @@ static enum status check_wanted(const struct run *run, const struct read *read, 
     if (read->want == POLYAK__WANT__NEXT && read->timeline == book->timeline && read->step >= clock->step)
         return error_set(err, run->state.book.closed ? STATUS_END : STATUS_AGAIN,
                          "run '%s' has no version after step %" PRId64, run->name, clock->step);
-    bool too_early = read->want != POLYAK__WANT__NEXT && waits && clock->step < read->step;
-    if (too_early || (read->want == POLYAK__WANT__EXACTLY && clock->step != read->step))
-        return error_set(err, too_early ? later : STATUS_NO_VALUE,
-                         "average '%s' of run '%s' %s step %" PRId64 ", not %" PRId64, read->average,
-                         run->name, run->state.book.closed ? "ended at" : "is at", clock->step, read->step);
+    if (read->want != POLYAK__WANT__NEXT && waits && clock->step < read->step)
+        return error_set(err, later, "average '%s' of run '%s' %s step %" PRId64 ", not %" PRId64,
+                         read->average, run->name, run->state.book.closed ? "ended at" : "is at", clock->step,
+                         read->step);
     return STATUS_OK;
 }
 
@@ -191,22 +190,36 @@ void reads_refuse(const struct run *run, const struct error *err)
             read_refuse(at.session, at.read, run, err);
 }
 
+enum urgency {
+    URGENCY_NONE,
+    URGENCY_BOOKED, /* goes before the next pass */
+    URGENCY_WRITER, /* and may take a buffer that is being read */
+};
+
+static enum urgency urgency_of(const struct run *run, const struct cursor *at)
+{
+    if (at->session == run->writer)
+        return URGENCY_WRITER;
+    /* A booking that came after its step waits its turn, or a stream of them could starve the trainer. */
+    return at->read->want == POLYAK__WANT__BOOKED && at->read->ended_pass ? URGENCY_BOOKED : URGENCY_NONE;
+}
+
 bool reads_begin_freeze(struct run *run, bool urgent_only)
 {
     struct cursor best = {0};
     struct version_key best_key = {0};
-    bool best_is_urgent = false;
+    enum urgency best_urgency = URGENCY_NONE;
     struct error err;
     for (struct cursor at = waiting_for(run); cursor_next(&at);) {
         struct version_key key;
-        bool urgent = at.read->want == POLYAK__WANT__EXACTLY || at.session == run->writer;
-        bool ahead = !best.read || urgent > best_is_urgent ||
-                     (urgent == best_is_urgent && at.read->since_ms < best.read->since_ms);
-        if (ahead && (urgent || !urgent_only) && !recalls_concern(run, at.read) &&
+        enum urgency urgency = urgency_of(run, &at);
+        bool ahead = !best.read || urgency > best_urgency ||
+                     (urgency == best_urgency && at.read->since_ms < best.read->since_ms);
+        if (ahead && (urgency || !urgent_only) && !recalls_concern(run, at.read) &&
             resolve(run, at.read, &key, &err) == STATUS_OK) {
             best = at;
             best_key = key;
-            best_is_urgent = urgent;
+            best_urgency = urgency;
         }
     }
     if (best.read && run_is_shelved(run)) {
@@ -214,7 +227,7 @@ bool reads_begin_freeze(struct run *run, bool urgent_only)
             reads_refuse(run, &err);
         return false;
     }
-    struct version *version = best.read ? versions_choose(run, best_is_urgent) : NULL;
+    struct version *version = best.read ? versions_choose(run, best_urgency == URGENCY_WRITER) : NULL;
     if (!version)
         return false;
     if (versions_begin_freeze(run, version, &best_key, &err) == STATUS_OK)
@@ -223,12 +236,16 @@ bool reads_begin_freeze(struct run *run, bool urgent_only)
     return false;
 }
 
-bool reads_have_booked(const struct run *run, int64_t step)
+bool reads_take_bookings(const struct run *run, int64_t step, uint32_t due)
 {
-    for (struct cursor at = waiting_for(run); cursor_next(&at);)
-        if (at.read->want == POLYAK__WANT__EXACTLY && at.read->step == step)
-            return true;
-    return false;
+    bool booked = false;
+    for (struct cursor at = waiting_for(run); cursor_next(&at);) {
+        int index = averages_index(&run->averages, at.read->average);
+        if (at.read->want == POLYAK__WANT__BOOKED && !at.read->ended_pass && at.read->step <= step &&
+            index >= 0 && mask_has(due, (size_t)index))
+            booked = at.read->ended_pass = true;
+    }
+    return booked;
 }
 
 bool reads_are_moving(const struct run *run)

@@ -29,6 +29,7 @@ struct read {
     uint64_t timeline;
     uint64_t known_table;
     uint64_t watch;
+    bool ended_pass;   /* a booking whose step has come */
     uint64_t since_ms; /* when it came, or while holding when it last pulled */
     uint64_t wait_ms;
     struct recalling *recalling; /* for a read of the history, from when its files are being opened */
@@ -64,8 +65,8 @@ void reads_refuse(const struct run *run, const struct error *err);
  * and the writer's own reads are urgent. */
 bool reads_begin_freeze(struct run *run, bool urgent_only);
 
-/* Whether a pass must end after `step`. */
-bool reads_have_booked(const struct run *run, int64_t step);
+/* Whether a pass must end with the snapshot of `step`, which is folded into the averages in `due`. */
+bool reads_take_bookings(const struct run *run, int64_t step, uint32_t due);
 /* Whether a reader is making progress on one of the run's versions. */
 bool reads_are_moving(const struct run *run);
 

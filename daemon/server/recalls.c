@@ -87,7 +87,7 @@ int64_t recalls_newest_step(const struct run *run, const char *blend)
 
 static bool waits_for_step(const struct read *read)
 {
-    return read->want == POLYAK__WANT__AT_LEAST || read->want == POLYAK__WANT__EXACTLY ||
+    return read->want == POLYAK__WANT__AT_LEAST || read->want == POLYAK__WANT__BOOKED ||
            read->want == POLYAK__WANT__NEXT;
 }
 
@@ -161,8 +161,7 @@ static void open_done(struct errand *errand)
     struct read *read = recalling->read;
     struct error *err = &errand->result;
     /* A window that is not full yet. */
-    if (read && err->status == STATUS_NO_VALUE && waits_for_step(read) &&
-        read->want != POLYAK__WANT__EXACTLY && !recalling->was_closed)
+    if (read && err->status == STATUS_NO_VALUE && waits_for_step(read) && !recalling->was_closed)
         err->status = STATUS_AGAIN;
     if (read && (err->status != STATUS_OK || serve(recalling, err) != STATUS_OK))
         read_refuse(recalling->session, read, errand->run, err);
@@ -201,7 +200,7 @@ enum status recalls_begin(struct session *session, struct read *read, struct run
     struct recalling *recalling = calloc(1, sizeof *recalling);
     if (!recalling)
         return error_no_memory(err);
-    bool at_step = read->want == POLYAK__WANT__KEPT || read->want == POLYAK__WANT__EXACTLY;
+    bool at_step = read->want == POLYAK__WANT__KEPT;
     *recalling = (struct recalling){
         .errand = {.work = read->lists ? list_work : open_work, .done = open_done},
         .session = session,

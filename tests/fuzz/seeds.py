@@ -163,7 +163,7 @@ def conversations():
     status = message('status {run: "r"}')
     remove = message('remove {run: "r"}', flags=reader)
     resume = f"resume {{timeline: 2 {schedule(1)}}}"
-    waits = fetch("want: EXACTLY step: 2 wait_ms: 9000") + fetch("want: AT_LEAST step: 3 wait_ms: 9000", 6)
+    waits = fetch("want: BOOKED step: 2 wait_ms: 9000") + fetch("want: AT_LEAST step: 3 wait_ms: 9000", 6)
     watch = fetch("want: NEXT step: -1 watch: 9 wait_ms: 9000")
     return [
         message("hello {protocol: 1}", flags=nobody) + message("ping {}") + message("status {}"),

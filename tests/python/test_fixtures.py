@@ -73,3 +73,20 @@ def test_a_run_loads_and_goes_on(kind):
     with MAKER["attach"](model) as run:
         LOADS[kind](run)
         check_and_go_on(run, model)
+
+
+def test_the_state_folder_is_read_without_a_daemon():
+    with polyak.connect(state_dir=FOLDER / "state") as reader:
+        check(lambda average: reader.fetch("sample", average), reader.meters("sample"))
+
+
+def test_the_history_verifies_and_is_read():
+    state = ROOT / "tests/fixtures/history-1/state"
+    assert cli("verify", state).returncode == 0
+    with polyak.connect(state_dir=state) as reader:
+        assert reader.history("sample") == {"latest": [1, 2, 3], "power/0": [2]}
+        assert_same(reader.fetch("sample", "latest", step=2).tensors, tensors(3, count=3))
+        assert_same(reader.fetch("sample", "power/0", step=2).tensors, tensors(2, count=3))
+        assert_same(reader.fetch("sample", polyak.Window("latest", 2)).tensors, tensors(4.5, count=6))
+        with pytest.warns(polyak.PolyakWarning, match="cannot support"):
+            assert_same(reader.fetch("sample", polyak.PostHoc(0.1)).tensors, tensors(2, count=3))

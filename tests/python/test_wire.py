@@ -126,7 +126,7 @@ def test_reader_cannot_write(writer, connect, body):
         ({"fetch": {"run": "job", "average": "a" * 256}}, Status.INVALID, "cannot name an average"),
         ({"fetch": {"run": "job", "average": "a", "dtype": "int8"}}, Status.INVALID, "int8"),
         ({"fetch": {"run": "job", "average": "a", "want": 77}}, Status.PROTOCOL, "does not know"),
-        ({"fetch": {"run": "job", "average": "a", "want": "EXACTLY", "step": 1}}, Status.NO_VALUE, "not 1"),
+        ({"fetch": {"run": "job", "average": "a", "want": "BOOKED", "step": 9}}, Status.AGAIN, "not 9"),
         ({"status": {"run": "jab"}}, Status.NOT_FOUND, "'jab'"),
         ({"remove": {"run": "jab"}}, Status.NOT_FOUND, "'jab'"),
         ({"remove": {"run": "job"}}, Status.IN_USE, "has a writer"),
@@ -324,7 +324,7 @@ def test_shard_is_not_passed_off_as_a_whole_tensor(connect, daemon, tmp_path):
 def test_booked_freeze_splits_a_batch_at_its_step(connect, daemon, booked):
     trainer, reader = connect(), connect()
     trainer.attach("job", {"a": "SWA()"}, W, slots=6)
-    wanted = {"run": "job", "average": "a", "want": "EXACTLY", "wait_ms": 60_000}
+    wanted = {"run": "job", "average": "a", "want": "BOOKED", "wait_ms": 60_000}
     reads = {step: reader.send(fetch=wanted | {"step": step}) for step in booked}
     reader.call(ping={})
     for slot in range(6):

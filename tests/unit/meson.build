@@ -2,6 +2,7 @@ foreach name : [
   'api',
   'files',
   'floats',
+  'history',
   'kernels',
   'layout',
   'ledger',

@@ -122,7 +122,11 @@ class Job(Generic[T]):
 
 class Client:
     def __init__(
-        self, endpoint: str | Sidecar | None, timeout: float, key: object = None, state_dir: object = None
+        self,
+        endpoint: str | list[str] | Sidecar | None,
+        timeout: float,
+        key: object = None,
+        state_dir: object = None,
     ) -> None:
         options = _native.ClientOptions(
             timeout_ms=_native.milliseconds(timeout), key=None if key is None else _native.path(key)
@@ -131,6 +135,10 @@ class Client:
             options.state_dir = _native.path(state_dir)
         if isinstance(endpoint, Sidecar):
             options.sidecar = _native.array(c_char_p, [*endpoint._command(), None])
+        elif isinstance(endpoint, list):
+            options.endpoints = _native.array(
+                c_char_p, [*(_native.text(e, "an endpoint") for e in endpoint), None]
+            )
         elif endpoint is not None:
             options.endpoint = _native.text(endpoint, "endpoint")
         self.handle = _native.new(lib.polyak_client_new, options)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_char_p, c_double
 from typing import Any
 
@@ -11,7 +11,7 @@ from ._client import Client
 from ._errors import InvalidError, warn
 from ._native import lib
 from ._rules import Readable, readable_text
-from ._versions import Version
+from ._versions import Size, Version
 
 
 def _names(run: str, average: Readable) -> tuple[bytes, bytes]:
@@ -26,10 +26,13 @@ def _prefers_torch() -> bool:
 
 
 class Connection:
-    """A reader of one daemon, of this user's local ones, or of a state folder. Made by `connect`."""
+    """A reader of the given daemons, of this user's local ones, or of a state folder. Made by `connect`."""
 
-    def __init__(self, endpoint: str | None, timeout: float, key: object, state_dir: object = None) -> None:
+    def __init__(
+        self, endpoint: str | list[str] | None, timeout: float, key: object, state_dir: object = None
+    ) -> None:
         self._client = Client(endpoint, timeout, key, state_dir)
+        self._endpoint = self._client.endpoint or endpoint
         self._timeout, self._key, self._state_dir = timeout, key, state_dir
         # By run, average and step: the timeline of the last few versions, which their scores belong to.
         self._timelines: dict[tuple[bytes, bytes, int], int] = {}
@@ -132,6 +135,31 @@ class Connection:
 
         return _versions.load_into(model, fetch, dtype)
 
+    def export(
+        self,
+        run: str,
+        average: Readable,
+        path: str | os.PathLike[str],
+        *,
+        dtype: object = None,
+        step: int | None = None,
+        min_step: int | None = None,
+        timeout: float | None = None,
+        shard_size: Size | None = None,
+    ) -> int:
+        """Streams what `fetch` would give into a safetensors file, and returns its step. With `shard_size`,
+        such as "5G", `path` is a folder for files of that size and their index."""
+        options = _versions.fetch_options(dtype, min_step, timeout, step, shard_size)
+
+        def work() -> Version:
+            with _versions.opened(
+                lib.polyak_fetch, self._client.handle, *_names(run, average), options
+            ) as handle:
+                lib.polyak_version_export(handle, _native.path(path))
+                return _versions.labelled(handle, {})
+
+        return self._remember(_names(run, average), self._client.call(work)).step
+
     def watch(self, run: str, average: Readable, *, dtype: object = None) -> Iterator[Version]:
         """Yields the newest version each time, until a closed run's final one.
 
@@ -145,7 +173,7 @@ class Connection:
         self, names: tuple[bytes, bytes], options: _native.FetchOptions, as_torch: bool
     ) -> Iterator[Version]:
         # A client of its own, so that its waits hold up no other call on this connection.
-        client = Client(self._client.endpoint or None, self._timeout, self._key, self._state_dir)
+        client = Client(self._endpoint, self._timeout, self._key, self._state_dir)
         try:
             watch = client.call(lambda: _native.new(lib.polyak_watch_new, client.handle, *names, options))
             client.finish = lambda: lib.polyak_watch_free(watch)
@@ -161,7 +189,7 @@ class Connection:
 
 
 def connect(
-    endpoint: str | None = None,
+    endpoint: str | Sequence[str] | None = None,
     *,
     key: str | os.PathLike[str] | None = None,
     state_dir: str | os.PathLike[str] | None = None,
@@ -169,10 +197,13 @@ def connect(
 ) -> Connection:
     """Opens a reader. Without an endpoint it uses $POLYAK_ENDPOINT, or else this user's local daemons.
 
+    endpoint: one, or for a sharded run a list with each host's.
     key: the .key file for a protected TCP endpoint; else $POLYAK_KEY.
     state_dir: read this state folder instead of asking a daemon. Nothing in it is changed.
     timeout: seconds without progress before a wait raises.
     """
+    if isinstance(endpoint, Sequence) and not isinstance(endpoint, str | bytes):
+        return Connection(list(endpoint), timeout, key, state_dir)
     if endpoint is not None:
         _native.text(endpoint, "endpoint")
     return Connection(endpoint, timeout, key, state_dir)

@@ -30,7 +30,12 @@ def _fields(**types: Any) -> list[tuple[str, Any]]:
 
 class ClientOptions(Sized):
     _fields_ = _fields(
-        endpoint=c_char_p, sidecar=POINTER(c_char_p), timeout_ms=c_uint64, key=c_char_p, state_dir=c_char_p
+        endpoint=c_char_p,
+        sidecar=POINTER(c_char_p),
+        timeout_ms=c_uint64,
+        key=c_char_p,
+        state_dir=c_char_p,
+        endpoints=POINTER(c_char_p),
     )
 
 
@@ -81,6 +86,7 @@ class FetchOptions(Sized):
         context=c_void_p,
         kept=c_bool,
         step=c_int64,
+        shard_size=c_char_p,
     )
 
 
@@ -195,6 +201,7 @@ def _declare() -> None:
         "version_tensor": [c_uint64, handle, c_size_t, POINTER(Tensor)],
         "version_read": [status, handle, POINTER(c_void_p)],
         "version_export": [status, handle, text],
+        "version_export_whole": [status, handle, text, c_void_p],
         "version_step": [c_int64, handle],
         "version_timeline": [c_uint64, handle],
         "version_lost": [c_uint64, handle],

@@ -4,16 +4,16 @@ Arguments and results are plain values, so that one rank can have another carry 
 """
 
 from collections.abc import Callable, Mapping
-from ctypes import c_char_p
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from ctypes import c_char_p, c_void_p
+from typing import Any, NamedTuple
 
-from . import _meters, _native, _states, _versions
+from . import _arrays, _meters, _native, _states, _versions
 from ._errors import InvalidError
 from ._native import lib
-from ._versions import Version
+from ._rules import Readable, readable_text
+from ._versions import Size, Version
 from ._writer import Writer
-
-T = TypeVar("T")
 
 
 def _average(name: object) -> bytes:
@@ -37,23 +37,50 @@ def average_names(writer: Writer) -> list[str]:
     return list(status(writer)["averages"])
 
 
-def _with_version(writer: Writer, average: str, dtype: str | None, use: Callable[[Any], T]) -> T:
-    arguments = (writer.name.encode(), _average(average), _versions.fetch_options(dtype))
+class Wanted(NamedTuple):
+    """Which version a read is after."""
+
+    average: str  # or a blend, as text
+    dtype: str | None
+    step: int | None
+
+    def __str__(self) -> str:
+        details = (
+            f" as {self.dtype}" if self.dtype else "",
+            "" if self.step is None else f" at step {self.step}",
+        )
+        return repr(self.average) + "".join(details)
+
+
+def wanted(average: Readable, dtype: object, step: int | None) -> Wanted:
+    name = readable_text(average).decode(errors="surrogatepass")
+    return Wanted(name, None if dtype is None else _arrays.dtype_name(dtype), step)
+
+
+def opened(
+    writer: Writer, wanted: Wanted, shard_size: Size | None = None
+) -> AbstractContextManager[c_void_p]:
+    options = _versions.fetch_options(wanted.dtype, step=wanted.step, shard_size=shard_size)
+    arguments = (writer.name.encode(), _average(wanted.average), options)
     writer.refresh_once()
     flush(writer)
-    with _versions.opened(lib.polyak_fetch, writer.client.handle, *arguments) as version:
-        return use(version)
+    return _versions.opened(lib.polyak_fetch, writer.client.handle, *arguments)
 
 
-def fetch(writer: Writer, average: str, dtype: str | None, as_torch: bool, with_once: bool) -> Version:
-    return _with_version(
-        writer, average, dtype, lambda version: _versions.read(version, as_torch, with_once, shards=True)
-    )
+def fetch(writer: Writer, wanted: Wanted, as_torch: bool, with_once: bool) -> Version:
+    with opened(writer, wanted) as version:
+        return _versions.read(version, as_torch, with_once)
 
 
-def export(writer: Writer, average: str, dtype: str | None, path: bytes) -> None:
+def export(writer: Writer, wanted: Wanted, path: bytes, shard_size: Size | None) -> None:
     writer.check_once()
-    _with_version(writer, average, dtype, lambda version: lib.polyak_version_export(version, path))
+    with opened(writer, wanted, shard_size) as version:
+        lib.polyak_version_export(version, path)
+
+
+def history(writer: Writer) -> dict[str, list[int]]:
+    flush(writer)
+    return _versions.kept_steps(writer.client.handle, writer.name)
 
 
 def state_dict(writer: Writer) -> dict[str, Any]:
@@ -62,7 +89,7 @@ def state_dict(writer: Writer) -> dict[str, Any]:
     fallbacks, averages = lib.polyak_run_fallbacks(writer.handle), {}
     for name in names:
         with _versions.opened(lib.polyak_run_state, writer.handle, name.encode()) as version:
-            averages[name] = _versions.read(version, writer.model.is_torch, shards=True).tensors
+            averages[name] = _versions.read(version, writer.model.is_torch).tensors
     state = {"clocks": _native.call_for_text(lib.polyak_run_clocks, writer.handle), "averages": averages}
     # A daemon that fell back on a checkpoint meanwhile has given parts of two states.
     return state if lib.polyak_run_fallbacks(writer.handle) == fallbacks else state_dict(writer)

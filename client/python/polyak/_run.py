@@ -7,13 +7,15 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _arrays, _native, _operations, _shards, _versions
+from . import _native, _operations, _shards, _versions
 from ._errors import Error, InvalidError, NoValueError, warn
 from ._meters import Recorder
 from ._model import Model
+from ._operations import Wanted, wanted
+from ._rules import Readable
 from ._run_meters import RunMeters
 from ._swap import Swap
-from ._versions import Version
+from ._versions import Size, Version
 from ._writer import Writer
 
 if TYPE_CHECKING:
@@ -21,10 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Path = str | os.PathLike[str]
-
-
-def _dtype(dtype: object) -> str | None:
-    return None if dtype is None else _arrays.dtype_name(dtype)
 
 
 def _path(path: Path) -> bytes:
@@ -50,7 +48,7 @@ class Run(RunMeters):
         self._swap = Swap(model)
         self._recorder = writer.recorder = recorder
         writer.overlap.on_stall = self._recorder.add_stall
-        self._warned_empty: set[str] = set()
+        self._warned_empty: set[Readable] = set()
         weakref.finalize(self, _end, writer).atexit = False
 
     @property
@@ -132,33 +130,48 @@ class Run(RunMeters):
 
     # Reading averages
 
-    def _fetch(self, average: str, dtype: str | None, as_torch: bool, with_once: bool = True) -> Version:
-        return self._ask(_operations.fetch, average, dtype, as_torch, with_once)
+    def _fetch(self, wanted: Wanted, as_torch: bool, with_once: bool = True) -> Version:
+        return self._ask(_operations.fetch, wanted, as_torch, with_once)
 
-    def _export(self, average: str, dtype: str | None, path: bytes) -> None:
-        self._ask(_operations.export, average, dtype, path)
+    def _export(self, wanted: Wanted, path: bytes, shard_size: Size | None) -> None:
+        self._ask(_operations.export, wanted, path, shard_size)
 
-    def fetch(self, average: str, dtype: object = None) -> Version:
-        """The average in the model's dtypes, or with the floats as `dtype`."""
-        return self._fetch(average, _dtype(dtype), self._model.is_torch)
+    def history(self) -> dict[str, list[int]]:
+        """For each average, the steps at which it was kept."""
+        return self._ask(_operations.history)
 
-    def export(self, average: str, path: Path, dtype: object = None) -> None:
-        """Writes the average to a safetensors file, atomically."""
-        self._export(average, _dtype(dtype), _path(path))
+    def fetch(self, average: Readable, dtype: object = None, *, step: int | None = None) -> Version:
+        """The average in the model's dtypes, or with the floats as `dtype`; with `step`, as kept then."""
+        return self._fetch(wanted(average, dtype, step), self._model.is_torch)
 
-    def load_into(self, model: Any, average: str) -> int:
+    def export(
+        self,
+        average: Readable,
+        path: Path,
+        dtype: object = None,
+        *,
+        step: int | None = None,
+        shard_size: Size | None = None,
+    ) -> None:
+        """Writes the average to a safetensors file, atomically. With `shard_size`, such as "5G", `path` is a
+        folder for files of that size and their index."""
+        self._export(wanted(average, dtype, step), _path(path), shard_size)
+
+    def load_into(self, model: Any, average: Readable, *, step: int | None = None) -> int:
         """Copies the average into a model for good, and returns its step."""
         self._swap.check_free_to_load(model)
         self.wait()
-        return _versions.load_into(model, lambda dtype, as_torch: self._fetch(average, dtype, as_torch))
+        return _versions.load_into(
+            model, lambda dtype, as_torch: self._fetch(wanted(average, dtype, step), as_torch)
+        )
 
     # Swapping
 
-    def _apply(self, average: str, nested: bool) -> int | None:
+    def _apply(self, average: Readable, step: int | None, nested: bool) -> int | None:
         try:
-            version = self._fetch(average, None, self._model.is_torch, with_once=False)
+            version = self._fetch(wanted(average, None, step), self._model.is_torch, with_once=False)
         except NoValueError as error:
-            if self.status()["state"] == "loading":
+            if step is not None or self.status()["state"] == "loading":
                 raise
             self._swap.apply_live(nested)
             if average not in self._warned_empty:
@@ -168,33 +181,34 @@ class Run(RunMeters):
         self._swap.apply({name: _shards.local(t) for name, t in version.tensors.items()}, nested)
         return version.step
 
-    def apply(self, average: str) -> int | None:
+    def apply(self, average: Readable, *, step: int | None = None) -> int | None:
         """Puts the average into the model until `restore`. Returns its step, or None if it has no value
         yet."""
-        return self._apply(average, nested=False)
+        return self._apply(average, step, nested=False)
 
     def restore(self) -> None:
         """Puts the live weights back exactly. Does nothing if no average is applied."""
         self._swap.unwind(0)
 
     @contextlib.contextmanager
-    def applied(self, average: str) -> Iterator[int | None]:
+    def applied(self, average: Readable, *, step: int | None = None) -> Iterator[int | None]:
         """`apply` for the length of a `with` block, which may be nested in another."""
         depth = self._swap.depth
         try:
-            yield self._apply(average, nested=True)
+            yield self._apply(average, step, nested=True)
         finally:
             self._swap.unwind(depth)
 
-    def swap_on_eval(self, average: str) -> "torch.nn.Module":
+    def swap_on_eval(self, average: Readable) -> "torch.nn.Module":
         """A module around the model whose `eval()` applies the average and whose `train()` restores."""
         if not self._model.source.is_module:
             raise InvalidError("swap_on_eval needs a torch.nn.Module; with a dict, use applied")
         if average not in self._ask(_operations.average_names):
-            self.fetch(average)  # raises, with the names that there are
+            with contextlib.suppress(NoValueError):
+                self.fetch(average)  # raises, with the names that there are
         from ._swap_module import SwapOnEval
 
-        return SwapOnEval(self._model.source.model, self, self._swap, average)
+        return SwapOnEval(self._model.source.model, self, self._swap, wanted(average, None, None).average)
 
     # Saving and loading
 

@@ -24,6 +24,8 @@ class Settings:
 
     @property
     def daemon(self) -> str | Sidecar:
+        if isinstance(self.endpoint, list):
+            raise InvalidError("attach takes one endpoint; give each rank that of its own host's daemon")
         return (os.environ.get("POLYAK_ENDPOINT") or Sidecar()) if self.endpoint is None else self.endpoint
 
     @property

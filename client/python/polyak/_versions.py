@@ -16,6 +16,9 @@ from ._errors import InvalidError, MismatchError, NonFiniteError, some_names, wa
 from ._model import Source, check_tensor
 from ._native import lib
 
+#: Bytes, or text such as "5G".
+Size = int | str
+
 
 @dataclass(frozen=True, eq=False)
 class Version:
@@ -31,13 +34,18 @@ class Version:
 
 
 def fetch_options(
-    dtype: object, min_step: int | None = None, timeout: float | None = None, step: int | None = None
+    dtype: object,
+    min_step: int | None = None,
+    timeout: float | None = None,
+    step: int | None = None,
+    shard_size: Size | None = None,
 ) -> _native.FetchOptions:
     return _native.FetchOptions(
         dtype=None if dtype is None else _native.text(_arrays.dtype_name(dtype), "dtype"),
         wait=min_step is not None,
         min_step=0 if min_step is None else _native.step(min_step, "min_step"),
         timeout_ms=0 if timeout is None else _native.milliseconds(timeout),
+        shard_size=None if shard_size is None else _native.text(str(shard_size), "shard_size"),
         kept=step is not None,
         step=0 if step is None else _native.step(step),
     )
@@ -55,7 +63,7 @@ def opened(function: Callable[..., int], *arguments: Any) -> Iterator[c_void_p]:
         lib.polyak_version_free(handle)
 
 
-def read(handle: c_void_p, as_torch: bool, with_once: bool = True, shards: bool = False) -> Version:
+def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
     tensors: dict[str, Array] = {}
     addresses = (c_void_p * lib.polyak_version_tensor_count(handle))()
     described = _native.Tensor()
@@ -64,8 +72,6 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True, shards: bool 
         if not described.name or (not with_once and _native.ROLES[described.role] == "once"):
             continue
         name = described.name.decode()
-        if described.global_shape and not shards:
-            raise InvalidError(f"this daemon holds only a shard of tensor {name!r}")
         if described.tied_to:
             tensors[name] = tensors[described.tied_to.decode()]
         else:
@@ -74,6 +80,10 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True, shards: bool 
             )
             addresses[index] = _arrays.address(tensors[name])
     lib.polyak_version_read(handle, addresses)
+    return labelled(handle, tensors)
+
+
+def labelled(handle: c_void_p, tensors: dict[str, Array]) -> Version:
     fit_error = lib.polyak_version_fit_error(handle)
     return Version(
         lib.polyak_version_step(handle),

@@ -10,7 +10,8 @@ from .._arrays import Array
 from .._errors import NoValueError
 from .._model import Model
 from .._native import lib
-from .._versions import Version
+from .._operations import Wanted
+from .._versions import Size, Version
 from .._writer import Writer
 from . import saves
 from .gather import Gathering
@@ -21,7 +22,7 @@ from .writer import RankWriter
 
 T = TypeVar("T")
 _LOADS = (_operations.load, _operations.load_state_dict)
-_PER_PART = (_operations.flush, _operations.status, _operations.average_names)
+_PER_PART = (_operations.flush, _operations.status, _operations.average_names, _operations.history)
 
 
 def _join(writer: Writer, cohort: int) -> None:
@@ -33,7 +34,7 @@ class ShardedRun(RankRun):
 
     def __init__(self, writer: RankWriter, model: Model, post: Post, plan: Plan, parts: list[Any]) -> None:
         super().__init__(writer, model, post, plan, parts)
-        self._gathering = Gathering(post, plan, model)
+        self._gathering = Gathering(post, plan)
         modules = model.source.model.modules() if model.source.is_module else ()
         self._gatherers = [module for module in modules if hasattr(module, "_get_fsdp_state")]
         self._torn = ""  # why the parts do not belong together
@@ -91,15 +92,15 @@ class ShardedRun(RankRun):
         labels = self._post.agree(what, work, lambda all: [[x for x in all if x is not None]] * len(all))
         return results[0], labels
 
-    def _fetch_part(self, what: str, average: str, dtype: str | None, with_once: bool) -> Version:
+    def _fetch_part(self, what: str, wanted: Wanted, with_once: bool) -> Version:
         own, labels = self._read(
-            f"{what} of {average!r}" + (f" as {dtype}" if dtype else ""),
-            lambda: self._on_part(_operations.fetch, average, dtype, True, with_once),
+            f"{what} of {wanted}",
+            lambda: self._on_part(_operations.fetch, wanted, True, with_once),
             lambda version: dataclasses.replace(version, tensors={}),
         )
         if len(steps := sorted({label.step for label in labels})) > 1:
             raise NoValueError(
-                f"the parts of average {average!r} are at the steps {steps}, since a daemon lost its state; "
+                f"the parts of average {wanted} are at the steps {steps}, since a daemon lost its state; "
                 "read it after the next fold, or load a checkpoint"
             )
         lost = max(label.lost for label in labels)
@@ -130,14 +131,15 @@ class ShardedRun(RankRun):
                 whole[owner] = _shards.like(live[owner], values)
         return whole
 
-    def _fetch(self, average: str, dtype: str | None, as_torch: bool, with_once: bool = True) -> Version:
-        version = self._fetch_part("a fetch", average, dtype, with_once)
+    def _fetch(self, wanted: Wanted, as_torch: bool, with_once: bool = True) -> Version:
+        version = self._fetch_part("a fetch", wanted, with_once)
         return dataclasses.replace(version, tensors=self._complete(version.tensors))
 
-    def _export(self, average: str, dtype: str | None, path: bytes) -> None:
+    def _export(self, wanted: Wanted, path: bytes, shard_size: Size | None) -> None:
         self._reshard()
         self._post.agree("export", lambda: self._on_part(Writer.check_once))
-        self._gathering.export(self._fetch_part("an export", average, dtype, True), average, path)
+        own = self._fetch_part("an export", wanted, True).tensors
+        self._gathering.lend(own, lambda: self._call(self._gathering.write, wanted, path, shard_size))
 
     def state_dict(self) -> dict[str, Any]:
         # The hub's clocks stand for all, since torch.distributed.checkpoint keeps only one rank's.
