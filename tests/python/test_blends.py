@@ -21,6 +21,15 @@ def keeper(start_daemon, temp):
     return start_daemon("--state-dir", temp / "state")
 
 
+@pytest.fixture
+def one_thread():
+    """On a busy machine, threads that wait for each other make a tiny model ten times slower."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
 def pair(keep_every, **options):
     return {f"p{s}": PowerEMA(s, keep_every=keep_every, **options) for s in (0.05, 0.1)}
 
@@ -53,7 +62,7 @@ def test_a_window_is_numpys_mean(keeper, attach, temp, way):
     np.testing.assert_allclose(wide.tensors["float32"], mean, rtol=0, atol=1e-13)
 
 
-def test_posthoc_is_200_times_closer_to_the_real_average_than_any_that_was_kept(keeper, attach):
+def test_posthoc_is_200_times_closer_to_the_real_average_than_any_that_was_kept(keeper, attach, one_thread):
     """docs/history.md has what this prints."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 4))
