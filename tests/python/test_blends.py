@@ -70,7 +70,7 @@ def test_posthoc_is_200_times_closer_to_the_real_average_than_any_that_was_kept(
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     kinds = ("float32", "float16", "bfloat16")
     runs = [
-        attach(model, pair(64, keep_dtype=kind) | {"real": PowerEMA(0.15)}, endpoint=keeper.ipc)
+        attach(model, pair(64, keep_dtype=kind) | {"real": PowerEMA(0.15)}, endpoint=keeper.ipc, slots=16)
         for kind in kinds
     ]
     for _ in range(32 * 64):

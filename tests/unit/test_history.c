@@ -9,12 +9,13 @@ static double profile_at(const struct profile *profile, double u)
                              : (profile->gamma + 1) / profile->time * pow(u / profile->time, profile->gamma);
 }
 
-/* The midpoint rule, on a grid that has each whole time. */
-#define INTEGRATE(sum, u, end, expression)                                                                   \
-    for (int point = 0; point < (end)*500; point++) {                                                        \
-        double u = (point + 0.5) / 500;                                                                      \
-        (sum) += (expression) / 500;                                                                         \
-    }
+/* Integrals go by the midpoint rule, on a grid that has each whole time. */
+#define GRID 500
+
+static double midpoint(int cell)
+{
+    return (cell + 0.5) / GRID;
+}
 
 TEST(the_product_is_the_integral)
 {
@@ -23,7 +24,8 @@ TEST(the_product_is_the_integral)
         struct profile a = {(double)(1 + random_below(30)), (double)random_below(100) / 7};
         struct profile b = {(double)(1 + random_below(30)), (double)random_below(100) / 7};
         double integral = 0;
-        INTEGRATE(integral, u, 30, profile_at(&a, u) * profile_at(&b, u))
+        for (int i = 0; i < 30 * GRID; i++)
+            integral += profile_at(&a, midpoint(i)) * profile_at(&b, midpoint(i)) / GRID;
         assert_close(posthoc_product(&a, &b), integral, 1e-3);
     }
 }
@@ -65,7 +67,8 @@ TEST(the_fit_error_is_what_the_blend_misses)
     struct fit fit = fit_pairs(16, 0.1, 0, 0.15, 16);
     struct profile target = {8, rule_gamma_for(0.15)};
     double missed = 0;
-    INTEGRATE(missed, u, 8, pow(missed_at(&target, 16, u), 2))
+    for (int i = 0; i < 8 * GRID; i++)
+        missed += pow(missed_at(&target, 16, midpoint(i)), 2) / GRID;
     assert_close(fit.error, sqrt(missed / posthoc_product(&target, &target)), 1e-3);
 }
 
