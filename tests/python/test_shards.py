@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import polyak
 import ranks
-from daemons import suspend
+from daemons import Daemon, suspend
 from ranks import on_ranks
 from sharding import RULES, Reference, assert_same, mesh, network, split, train_step, whole
 
@@ -44,6 +45,10 @@ def check_training(model, bare, parts, data_rank, folder):
         for name in RULES:
             assert_same(whole(run.fetch(name).tensors), reference[name])
         assert_same(whole(run.state_dict()["averages"]["ema"]), reference["ema"])
+        run.export("ema", folder / "ema.safetensors")
+        assert_same(load_file(folder / "ema.safetensors"), reference["ema"])
+        with polyak.connect(run.endpoint) as reader:
+            assert_same(reader.fetch(run.name, "swa").tensors, reference["swa"])
         live = whole(model.state_dict())
         with run.applied("ema") as step:
             assert step == 4
@@ -51,6 +56,9 @@ def check_training(model, bare, parts, data_rank, folder):
         assert_same(whole(model.state_dict()), live)
         assert run.load_into(model, "swa") == 4
         assert_same(whole(model.state_dict()), reference["swa"])
+        with polyak.connect(run.endpoint) as reader:
+            reader.load_into(model, run.name, "ema")
+        assert_same(whole(model.state_dict()), reference["ema"])
 
 
 @on_ranks(2)
@@ -164,8 +172,6 @@ def test_nan_on_one_rank_is_folded_on_none(rank, folder):
 
 @on_ranks(2)
 def test_a_snapshot_that_one_rank_skips_is_skipped_on_all(rank, folder):
-    from daemons import Daemon
-
     (own := folder.parent / f"d{rank}").mkdir()
     daemon, model = Daemon(own), {"w": split(torch.zeros(4))}
     with contextlib.ExitStack() as stack:
