@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from accelerate import Accelerator
 from timm.optim import Lookahead
 from torch import nn
 
@@ -205,16 +206,6 @@ def test_a_child_forked_during_a_copy_does_not_wait_for_it(overlapping):
     assert os.waitpid(pid, 0)[1] == 0
 
 
-class Accelerated(torch.optim.Optimizer):
-    """Like Accelerate's wrapper: an Optimizer by type only, whose own hooks would never fire."""
-
-    def __init__(self, optimizer):
-        self.optimizer = optimizer
-
-    def step(self):
-        self.optimizer.step()
-
-
 class Embedded(nn.Module):
     def __init__(self):
         super().__init__()
@@ -288,7 +279,7 @@ def stranger(model):
 LOOPS = {
     "plain": (network, plain, "only the optimizer"),
     "lookahead": (network, lambda model: plain(model, lambda o: Lookahead(o, k=2)), "only the optimizer"),
-    "accelerate": (network, lambda model: plain(model, Accelerated), "only the optimizer"),
+    "accelerate": (network, lambda model: plain(model, Accelerator(cpu=True).prepare), "only the optimizer"),
     "closure": (network, with_closure, "only the optimizer"),
     "lbfgs": (network, lambda model: with_closure(model, torch.optim.LBFGS), "only the optimizer"),
     "max_norm": (Embedded, plain, "only the optimizer"),

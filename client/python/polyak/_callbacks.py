@@ -1,0 +1,212 @@
+"""What the callbacks for Lightning and transformers share: a run that lives as long as one training.
+
+Outside training there is no daemon. The callback then holds the run's `state_dict()`, from the end of the
+last training or from a checkpoint, and serves the averages from that.
+"""
+
+import contextlib
+import functools
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from . import _arrays, _errors, _versions
+from ._errors import Error, InvalidError, MismatchError, NotFoundError, NoValueError, some_names, warn
+from ._model import Source
+from ._rules import Rule
+from ._run import Run, attach
+from ._versions import Version
+
+
+def missing_framework(extra: str) -> ImportError:
+    return ImportError(f"polyak.{extra} needs {extra}; install it with: pip install 'polyak[{extra}]'")
+
+
+def _bare(model: Any) -> Any:
+    from ._modules import unwrap
+
+    return unwrap(model)
+
+
+def _names(averages: object) -> list[str]:
+    if isinstance(averages, str):
+        return [item.strip() for item in averages.split(",")]
+    if not isinstance(averages, Mapping) or not averages:
+        raise InvalidError(
+            f"averages must be a dict such as {{'ema': polyak.EMA(0.999)}}, not {averages!r:.80}"
+        )
+    return list(averages)
+
+
+def _version(state: Mapping[str, Any], average: str) -> Version:
+    clocks = {clock["name"]: clock for clock in json.loads(state["clocks"])["body"]["averages"]}
+    if average not in clocks:
+        raise NotFoundError(f"the checkpoint has no average {average!r}; it has {some_names(list(clocks))}")
+    if clocks[average]["fill"] != "ready":
+        raise NoValueError(f"average {average!r} has no value, since training had not reached its start")
+    return Version(clocks[average]["step"], 0, dict(state["averages"][average]))
+
+
+class Callback:
+    """Keeps averages of the weights while the trainer trains, and validates on one of them.
+
+    averages: as for `polyak.attach`.
+    validate: the name of the average to evaluate; True for the first one, False for the live weights.
+    options: the keywords of `polyak.attach`. `optimizer=None` turns overlap off.
+    """
+
+    def __init__(
+        self, averages: Mapping[str, Rule] | str, *, validate: str | bool = True, **options: Any
+    ) -> None:
+        try:
+            inspect.signature(attach).bind(None, averages, **options)
+        except TypeError as error:
+            raise InvalidError(f"Averaging takes validate and the keywords of attach, but {error}") from None
+        self._averages, self._options, self._names = averages, options, _names(averages)
+        self._validated = None if validate is False else self._named(None if validate is True else validate)
+        self._run: Run | None = None
+        self._attached_before = False
+        self._blank = True  # the open run has had neither a step nor a load
+        self._state: Mapping[str, Any] | None = None
+        self._owner: Any = None  # the model that the run or the state belongs to
+        self._chosen = False  # load_into has put an average into that model for good
+        self._undo: Callable[[], None] | None = None
+
+    @property
+    def run(self) -> Run:
+        """The run, while the trainer trains."""
+        if not self._run:
+            raise InvalidError("the run is open only during training; afterwards, use load_into")
+        return self._run
+
+    def load_into(self, model: Any, average: str | None = None) -> int:
+        """Copies an average into a model for good, during training or after it, and returns its step. By
+        default that is the one that is validated, or else the first."""
+        average = self._named(self._validated if average is None else average)
+        if self._run:
+            return self._run.load_into(model, average)
+        own = _arrays.is_module(model) and _bare(model) is self._owner
+        if own and self._undo:
+            raise InvalidError("cannot load an average into the model for good while it is being evaluated")
+        if not self._state:
+            raise NoValueError(
+                "this callback holds no averages: training has not run in this process, or it failed; "
+                "load them from a checkpoint with polyak.attach"
+            )
+        version = _version(self._state, average)
+        step = _versions.load_into(model, lambda *_: version)
+        self._chosen |= own
+        return step
+
+    def _named(self, average: object) -> str:
+        if average is None:
+            return self._names[0]
+        if average not in self._names:
+            raise NotFoundError(f"there is no average {average!r}; there are {some_names(self._names)}")
+        return str(average)
+
+    def _hold(self, model: Any, state: Mapping[str, Any] | None) -> None:
+        self._owner, self._state, self._chosen = _bare(model), state, False
+
+    def _holds(self, model: Any) -> bool:
+        return bool(self._run or self._state) and _bare(model) is self._owner
+
+    # Training
+
+    def _begin(self, model: Any, optimizer: Any, step: int, load: Callable[..., None] | None) -> None:
+        """Attaches after `step` steps. `load(run, strict=)` brings the averages up to there, if any exist."""
+        self._close()
+        with contextlib.ExitStack() as stack:
+            run = stack.enter_context(
+                attach(model, self._averages, **{"optimizer": optimizer, **self._options})
+            )
+            if load:
+                self._load(run, load)
+            else:
+                self._start_empty(run, step)
+            stack.pop_all()
+        self._run, self._blank, self._attached_before = run, not load, True
+        self._hold(model, None)
+
+    @staticmethod
+    def _load(run: Run, load: Callable[..., None]) -> None:
+        """The user cannot pass `strict` through the framework, so changed rules get a warning instead."""
+        try:
+            load(run, strict=True)
+        except MismatchError as error:
+            load(run, strict=False)
+            difference = str(error).partition(";")[0]
+            warn(f"{difference}; averages go on by name, and new ones start now")
+
+    def _start_empty(self, run: Run, step: int) -> None:
+        if self._attached_before and run.status()["step"] is not None:
+            run.reset()  # a shared daemon still has this callback's last training under the same name
+        if step:
+            warn(f"training resumes at step {step} without saved averages; they start now")
+            # Unlike start="now", a reset at this step leaves the rules as the next resume will find them.
+            run.update(0)
+            run.update(step)
+            run.reset()
+
+    def _update(self, step: int | None = None) -> None:
+        self.run.update(step)
+        self._blank = False
+
+    def _close(self, keep: bool = False) -> None:
+        self._restore()
+        run, self._run = self._run, None
+        if run:
+            with run:
+                self._state = run.state_dict() if keep else None
+
+    def _fail(self, error: BaseException) -> None:
+        """Closes after an exception, and never hides it behind another."""
+        daemon_is_gone = isinstance(error, _errors.DisconnectedError | _errors.TimeoutError)
+        try:
+            self._close(keep=not daemon_is_gone)
+        except Error as second:
+            warn(f"closing the run failed too: {second}")
+
+    # Evaluation
+
+    def _apply(self, model: Any) -> None:
+        """Puts the validated average into the model until `_restore`."""
+        if self._validated is None or self._undo:
+            return
+        if not self._holds(model):
+            warn("there are no averages of this model here, so its live weights are evaluated")
+        elif self._run and not self._blank:
+            self._undo = self._run.restore
+            self._run.apply(self._validated)
+        elif self._state and not self._chosen:
+            try:
+                version = _version(self._state, self._validated)
+            except NoValueError as error:
+                warn(f"{error}; the model keeps its live weights")
+                return
+            live = {name: t for name, t in Source(model).entries().items() if name in version.tensors}
+            backup = {name: _arrays.host_copy(tensor) for name, tensor in live.items()}
+            self._undo = functools.partial(_write_back, model, backup)
+            _versions.load_into(model, lambda *_: version)
+
+    def _restore(self) -> None:
+        if self._undo:
+            self._undo()
+            self._undo = None
+
+    @contextlib.contextmanager
+    def _live_weights(self) -> Iterator[None]:
+        """For a checkpoint that is saved in the middle of an evaluation."""
+        applied = self._undo is not None
+        self._restore()
+        try:
+            yield
+        finally:
+            if applied:
+                self._apply(self._owner)
+
+
+def _write_back(model: Any, backup: Mapping[str, Any]) -> None:
+    # Looked up afresh, since a framework may move or cast the model in order to evaluate it.
+    _versions.write_all(Source(model).entries(), backup)

@@ -1,0 +1,158 @@
+"""A callback for Lightning: `Trainer(callbacks=[Averaging({"ema": polyak.EMA(0.999)})])`."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import _callbacks
+from ._errors import InvalidError, warn
+from ._rules import Rule
+from ._run import Run
+
+__all__ = ["Averaging"]
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_KEY = "polyak"
+
+
+def _framework_base() -> Any:
+    """Lightning comes under two names, each with a Callback class of its own. Importing the one that the user
+    does not use would redirect the other's log, so both are taken only when neither is in use yet."""
+    bases = []
+    for name in [name for name in _PACKAGES if name in sys.modules] or _PACKAGES:
+        with contextlib.suppress(ModuleNotFoundError):
+            bases.append(importlib.import_module(name).Callback)
+    if not bases:
+        raise _callbacks.missing_framework("lightning")
+    return type("_Base", tuple(bases), {})
+
+
+_Base = _framework_base()
+
+
+class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
+    __doc__ = _callbacks.Callback.__doc__
+
+    def __init__(
+        self, averages: Mapping[str, Rule] | str, *, validate: str | bool = True, **options: Any
+    ) -> None:
+        super().__init__(averages, validate=validate, **options)
+        self._loaded = False  # the averages are those of this stage's checkpoint
+        self._batch_began_at: int | None = None  # a global_step, until the batch's weights are offered
+        self._hook_fired = False
+        self._hooks = contextlib.ExitStack()
+        self._guard = contextlib.ExitStack()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if sum(isinstance(callback, Averaging) for callback in trainer.callbacks) > 1:
+            raise InvalidError("a Trainer takes one Averaging; give that one all the averages")
+        self._loaded = False
+
+    def _is_current(self, trainer: Any) -> bool:
+        """Whether the averages go with the model's weights. Lightning tells no callback when it loads a
+        checkpoint of the weights alone."""
+        return self._holds(trainer.lightning_module) and (
+            bool(self._run) or self._loaded or not trainer.ckpt_path
+        )
+
+    # Training
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not in on_fit_start: some strategies load the checkpoint after it, and a Tuner trains in it.
+        if self._run:
+            return
+        goes_on = self._is_current(trainer) and (self._loaded or trainer.global_step > 0)
+        load = functools.partial(Run.load_state_dict, state=self._state) if goes_on else None
+        self._begin(pl_module, list(trainer.optimizers), trainer.global_step, load)
+        if not pl_module.automatic_optimization:
+            # global_step misses the steps of optimizers that are used without Lightning's wrapper.
+            for optimizer in trainer.optimizers:
+                if hasattr(optimizer, "_optimizer_step_post_hooks"):
+                    self._hooks.callback(optimizer.register_step_post_hook(self._after_step).remove)
+
+    on_sanity_check_start = on_train_start
+
+    def _after_step(self, *_: object) -> None:
+        self._hook_fired = True
+
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._batch_began_at, self._hook_fired = trainer.global_step, False
+
+    def _offer(self, trainer: Any) -> None:
+        """One step for a batch in which any optimizer stepped; global_step counts each of them."""
+        if self._batch_began_at is not None and (
+            trainer.global_step > self._batch_began_at or self._hook_fired
+        ):
+            self._batch_began_at = None
+            self._update()
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._offer(trainer)
+        self._batch_began_at = None
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.run.wait()  # this is where modules prune or reload their weights
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._hooks.close()
+        self._close(keep=True)
+        self._loaded = True
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._run:  # after a sanity check that no training followed
+            self.on_train_end(trainer, pl_module)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._end_evaluation()
+        self._hooks.close()
+        self._loaded |= bool(self._run)
+        self._fail(exception)
+
+    # Evaluation
+
+    def _begin_evaluation(self, trainer: Any, pl_module: Any) -> None:
+        if self._validated and trainer.ckpt_path and not self._is_current(trainer):
+            warn(f"the checkpoint {trainer.ckpt_path} has no averages, so its live weights are evaluated")
+            return
+        self._apply(pl_module)
+        # on_save_checkpoint could not do this: it is not called for a checkpoint of the weights alone.
+        self._guard.callback(_put_back, trainer, vars(trainer).get("save_checkpoint"))
+        trainer.save_checkpoint = functools.partial(self._save_live, trainer.save_checkpoint)
+
+    def _save_live(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with self._live_weights():
+            save(*args, **kwargs)
+
+    def _end_evaluation(self, *_: Any) -> None:
+        self._guard.close()
+        self._restore()
+
+    on_validation_start = on_test_start = on_predict_start = _begin_evaluation
+    on_validation_end = on_test_end = on_predict_end = _end_evaluation
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._run:
+            self._offer(trainer)  # a callback before this one may save at the end of the batch
+            if trainer.is_global_zero:
+                checkpoint[_KEY] = self._run.state_dict()
+        elif self._is_current(trainer):
+            checkpoint[_KEY] = self._state
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        state = checkpoint.get(_KEY)
+        self._loaded = state is not None
+        if state and self._run:
+            self._load(self._run, functools.partial(Run.load_state_dict, state=state))
+        elif state:
+            self._hold(pl_module, state)
+
+
+def _put_back(trainer: Any, save_checkpoint: object) -> None:
+    del trainer.save_checkpoint
+    if save_checkpoint:
+        trainer.save_checkpoint = save_checkpoint

@@ -1,0 +1,150 @@
+"""A callback for Hugging Face's Trainer: `Trainer(..., callbacks=[Averaging({"ema": polyak.EMA(0.999)})])`.
+
+The Trainer tells a callback neither that an evaluation begins, nor that training failed, nor which checkpoint
+it resumes, and reports a save only when it has deleted the older ones. So the callback finds its trainer on
+the stack, and wraps four public methods of that one object.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import _callbacks
+from ._errors import InvalidError, warn
+from ._run import Run
+
+try:
+    import torch.distributed
+    from transformers import Trainer, TrainerCallback
+except ModuleNotFoundError as error:
+    raise _callbacks.missing_framework("transformers") from error
+
+__all__ = ["Averaging"]
+
+_FOLDER = "polyak"
+
+
+def _calling_trainer(needed: str) -> dict[str, Any]:
+    """The variables of the nearest method of a Trainer that has the variable `needed`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        variables = frame.f_locals
+        if needed in variables and isinstance(variables.get("self"), Trainer):
+            return variables
+        frame = frame.f_back
+    raise InvalidError("polyak.transformers.Averaging must be called by a transformers.Trainer")
+
+
+def _loader(checkpoint: Any) -> Callable[..., None] | None:
+    """Loads a checkpoint's averages, if it has any. Rank 0 decides, since other hosts may lack the folder."""
+    folder = os.path.join(checkpoint, _FOLDER)
+    found = [os.path.isdir(folder)]
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(found)
+    return functools.partial(Run.load, dir=folder) if found[0] else None
+
+
+class Averaging(_callbacks.Callback, TrainerCallback):  # type: ignore[misc]
+    __doc__ = _callbacks.Callback.__doc__
+    _evaluating = False
+    _offered = 0  # a global_step
+
+    def _wrap(self, trainer: Any) -> None:
+        if sum(isinstance(callback, Averaging) for callback in trainer.callback_handler.callbacks) > 1:
+            raise InvalidError("a Trainer takes one Averaging; give that one all the averages")
+        if not vars(trainer).get("_wrapped_by_polyak"):
+            trainer._wrapped_by_polyak = True
+            for name, wrapper in _WRAPPERS.items():
+                method = getattr(trainer, name)
+                wrapped = functools.partial(_dispatch, wrapper, trainer, method)
+                setattr(trainer, name, functools.update_wrapper(wrapped, method))
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        self._wrap(_calling_trainer("self")["self"])
+
+    # Training
+
+    def _train(self, trainer: Any, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        caller = _calling_trainer("resume_from_checkpoint")
+        trainer, checkpoint = caller["self"], caller["resume_from_checkpoint"]
+        self._wrap(trainer)  # add_callback sends no on_init_end
+        load = _loader(checkpoint) if checkpoint and state.global_step else None
+        self._begin(trainer.model, trainer.optimizer, state.global_step, load)
+        self._offered = state.global_step
+
+    def _offer(self, step: int) -> None:
+        if step > self._offered:
+            self._update(step)
+            self._offered = step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._offer(state.global_step)
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        self.run.wait()  # the last epoch's end is the last call before load_best_model_at_end writes
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        best = state.best_model_checkpoint if args.load_best_model_at_end else None
+        load = _loader(best) if best else None
+        if load:
+            self._load(self.run, load)
+        self._close(keep=True)
+        if best and not load:
+            warn(
+                f"the best checkpoint, {best}, has no averages, so its live weights are evaluated from now on"
+            )
+            self._chosen = True
+
+    # Evaluation
+
+    def _evaluate(self, trainer: Any, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._evaluating:  # with a dict of data sets, evaluate calls itself
+            return evaluate(*args, **kwargs)
+        if self._run:
+            self._run.wait()
+        # A schedule-free optimizer rewrites the weights here. The Trainer's own call then does nothing.
+        if callable(getattr(trainer.optimizer, "eval", None)):
+            trainer.optimizer.eval()
+        self._evaluating = True
+        try:
+            self._apply(trainer.model)
+            return evaluate(*args, **kwargs)
+        finally:
+            self._evaluating = False
+            self._restore()
+
+    # Checkpoints
+
+    def _save_model(
+        self, trainer: Any, save: Callable[..., Any], /, output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        step = trainer.state.global_step
+        if not self._run or os.path.basename(os.path.normpath(output_dir or ".")) != f"checkpoint-{step}":
+            save(output_dir, *args, **kwargs)
+            return
+        with self._live_weights():
+            self._offer(step)  # a callback before this one may save at the end of the step
+            save(output_dir, *args, **kwargs)
+            if trainer.is_world_process_zero():
+                self._run.save(os.path.join(output_dir, _FOLDER))
+
+
+_WRAPPERS = {"train": "_train", "evaluate": "_evaluate", "predict": "_evaluate", "save_model": "_save_model"}
+
+
+def _dispatch(wrapper: str, trainer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Goes through the trainer's present Averaging, so that remove_callback and add_callback keep working."""
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, Averaging):
+            return getattr(callback, wrapper)(trainer, method, *args, **kwargs)
+    return method(*args, **kwargs)
