@@ -29,7 +29,7 @@ def reference(trail):
         ema = values[0]
         for value in values[1:]:
             ema = 0.8 * ema + 0.2 * value
-        swa = sum(values[2:]) / max(len(values) - 2, 1)
+        swa = torch.stack(values[2:] or values[-1:]).mean(0)
         for average, value in (("ema", ema), ("swa", swa)):
             averages[average][name] = value.float() if last.is_floating_point() else last
     return averages
@@ -46,3 +46,9 @@ def taken_out(averaging, model):
         averaging.load_into(model, name)
         found[name] = whole(model)
     return found
+
+
+def from_rank_0(value):
+    """Rank 0's, since each rank has BatchNorm statistics of its own."""
+    torch.distributed.broadcast_object_list(box := [value])
+    return box[0]
