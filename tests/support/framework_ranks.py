@@ -8,12 +8,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
 from lightning.pytorch.strategies import ModelParallelStrategy
 from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import lightning_jobs
@@ -27,9 +28,9 @@ from training import assert_same
 
 class Sharded(lightning_jobs.Module):
     def configure_model(self):
-        if not hasattr(self, "reshard"):
+        if not hasattr(self.net, "reshard"):
             fully_shard(self.net[0], mesh=self.device_mesh["data_parallel"])
-            fully_shard(self, mesh=self.device_mesh["data_parallel"])
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
 def in_lightning(folder, kind, strategy):
@@ -48,11 +49,15 @@ def in_lightning(folder, kind, strategy):
     found = taken_out(averaging, module)
     assert_close(found, reference(trail))
 
-    trainer(resumed := polyak.lightning.Averaging(RULES)).fit(again := kind(), ckpt_path=folder / "step=4.ckpt")
+    trainer(resumed := polyak.lightning.Averaging(RULES)).fit(
+        again := kind(), ckpt_path=folder / "step=4.ckpt"
+    )
     assert list(again.trail) == [5, 6] or list(again.trail) == [4, 5, 6]
     assert_same(taken_out(resumed, again), found)
 
-    trainer(polyak.lightning.Averaging(RULES)).test(again := kind(), ckpt_path=folder / "after.ckpt", verbose=False)
+    trainer(polyak.lightning.Averaging(RULES)).test(
+        again := kind(), ckpt_path=folder / "after.ckpt", verbose=False
+    )
     assert_same(again.evaluated[-1][1], found["ema"])
 
 
@@ -84,6 +89,33 @@ def transformers_ddp(folder):
     _, rest, resumed = train(str(folder / "checkpoint-3"))
     assert len(rest) == 3
     assert_same(taken_out(resumed, transformers_jobs.Model()), found)
+
+
+def transformers_fsdp2(folder):
+    """Accelerate turns FSDP on only for an accelerator, so its state is told that it has one."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+    def train(resume=None, **options):
+        averaging, trail = polyak.transformers.Averaging(RULES), transformers_jobs.Trail()
+        trained = transformers_jobs.trainer(folder, trail, averaging, ddp_backend="gloo", **options)
+        state = trained.accelerator.state
+        state.distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
+        )
+        trained.is_fsdp_enabled = True
+        trained.train(resume)
+        assert isinstance(trained.model.net[0].weight, DTensor)
+        return trained, from_rank_0(trail.steps), averaging
+
+    trained, trail, averaging = train(eval_strategy="epoch", save_strategy="steps", save_steps=3)
+    trained.evaluate()
+    assert_close(trained.model.evaluated, [reference(trail[:step])["ema"] for step in (2, 4, 6, 6)])
+    found = taken_out(averaging, trained.model)
+    assert_close(found, reference(trail))
+    again, rest, resumed = train(str(folder / "checkpoint-3"))
+    assert len(rest) == 3
+    assert_same(taken_out(resumed, again.model), found)
 
 
 def accelerate_ddp(folder):

@@ -65,7 +65,8 @@ class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
         if self._run:
             return
         goes_on = self._is_current(trainer) and (self._loaded or trainer.global_step > 0)
-        load = functools.partial(Run.load_state_dict, state=self._state) if goes_on else None
+        state = self._state if goes_on else None
+        load = functools.partial(Run.load_state_dict, state=state) if state else None
         self._begin(pl_module, list(trainer.optimizers), trainer.global_step, load)
         if not pl_module.automatic_optimization:
             # global_step misses the steps of optimizers that are used without Lightning's wrapper.
@@ -138,14 +139,17 @@ class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._run:
             self._offer(trainer)  # a callback before this one may save at the end of the batch
-            if trainer.is_global_zero:
-                checkpoint[_KEY] = self._run.state_dict()
-        elif self._is_current(trainer):
-            checkpoint[_KEY] = self._state
+        shards = _shards(pl_module)
+        if not self._is_current(trainer) or not (shards or trainer.is_global_zero):
+            return
+        state = self._run.state_dict() if self._run else self._state
+        checkpoint[_KEY] = shards.for_saving(state, checkpoint, trainer.is_global_zero) if shards else state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         state = checkpoint.get(_KEY)
         self._loaded = state is not None
+        if state and (shards := _shards(pl_module)):
+            state = shards.from_saved(state, pl_module, trainer.ckpt_path)
         if state and self._run:
             self._load(self._run, functools.partial(Run.load_state_dict, state=state))
         elif state:
@@ -156,3 +160,13 @@ def _put_back(trainer: Any, save_checkpoint: object) -> None:
     del trainer.save_checkpoint
     if save_checkpoint:
         trainer.save_checkpoint = save_checkpoint
+
+
+def _shards(model: Any) -> Any:
+    """The code for sharded checkpoints, if they are needed. Not every build of torch can import it."""
+    tensors = sys.modules.get("torch.distributed.tensor")
+    if tensors and any(isinstance(parameter, tensors.DTensor) for parameter in model.parameters()):
+        from . import _lightning_shards
+
+        return _lightning_shards
+    return None

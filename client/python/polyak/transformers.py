@@ -135,7 +135,7 @@ class Averaging(_callbacks.Callback, TrainerCallback):  # type: ignore[misc]
         with self._live_weights():
             self._offer(step)  # a callback before this one may save at the end of the step
             save(output_dir, *args, **kwargs)
-            if trainer.is_world_process_zero():
+            if trainer.is_world_process_zero() or self._run.sharded:
                 self._run.save(os.path.join(output_dir, _FOLDER))
 
 

@@ -1,0 +1,58 @@
+"""A sharded run's state in Lightning's checkpoints.
+
+Lightning writes what a callback adds from rank 0 alone. In a distributed checkpoint the averages therefore go
+with the optimizers' states, which every rank writes. For a single file they are gathered, as the model is.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as distributed_checkpoint
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from ._model import Source
+
+
+def _each(averages: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    return {
+        average: {name: change(name, value) for name, value in values.items()}
+        for average, values in averages.items()
+    }
+
+
+def for_saving(state: Mapping[str, Any], checkpoint: dict[str, Any], writes: bool) -> dict[str, Any]:
+    """What rank 0 has to write. Every rank calls it."""
+    if any(isinstance(value, DTensor) for value in checkpoint["state_dict"].values()):
+        optimizers = checkpoint["optimizer_states"]
+        part = f"optimizer_{len(optimizers)}"
+        optimizers.append(state["averages"])
+        dtypes = _each(state["averages"], lambda _, tensor: tensor.dtype)
+        return {"clocks": state["clocks"], "part": part, "dtypes": dtypes}
+
+    def gather(_: str, tensor: Any) -> Any:
+        if isinstance(tensor, DTensor):
+            tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
+        return tensor.cpu() if writes else None
+
+    return {"clocks": state["clocks"], "averages": _each(state["averages"], gather)}
+
+
+def from_saved(saved: Mapping[str, Any], model: Any, path: Any) -> dict[str, Any]:
+    """The state, sharded as the model is now. Every rank calls it."""
+    live = Source(model).entries()
+
+    def shard(name: str, whole: Any) -> Any:
+        like = live.get(name)
+        if not isinstance(like, DTensor):
+            return whole
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).cpu()
+
+    if "part" in saved:
+        averages = _each(
+            saved["dtypes"], lambda name, dtype: torch.empty_like(live[name], dtype=dtype, device="cpu")
+        )
+        distributed_checkpoint.load({saved["part"]: averages}, checkpoint_id=path)
+    else:
+        averages = _each(saved["averages"], shard)
+    return {"clocks": saved["clocks"], "averages": averages}
