@@ -21,14 +21,14 @@ def whole(model):
     return {name: t.full_tensor() if hasattr(t, "full_tensor") else t.clone() for name, t in tensors}
 
 
-def reference(trail):
+def reference(trail, decay=0.8):
     """RULES over the weights after each step, in float64."""
     averages = {"ema": {}, "swa": {}}
     for name, last in trail[-1].items():
         values = [weights[name].double() for weights in trail]
         ema = values[0]
         for value in values[1:]:
-            ema = 0.8 * ema + 0.2 * value
+            ema = decay * ema + (1 - decay) * value
         swa = torch.stack(values[2:] or values[-1:]).mean(0)
         for average, value in (("ema", ema), ("swa", swa)):
             averages[average][name] = value.float() if last.is_floating_point() else last

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from . import _arrays, _errors, _versions
+from ._attach import attach
 from ._errors import Error, InvalidError, MismatchError, NotFoundError, NoValueError, some_names, warn
 from ._model import Source
 from ._rules import Rule
-from ._run import Run, attach
+from ._run import Run
 from ._versions import Version
 
 
@@ -114,13 +115,15 @@ class Callback:
 
     # Training
 
-    def _begin(self, model: Any, optimizer: Any, step: int, load: Callable[..., None] | None) -> None:
+    def _begin(
+        self, model: Any, optimizer: Any, ranks: int, step: int, load: Callable[..., None] | None
+    ) -> None:
         """Attaches after `step` steps. `load(run, strict=)` brings the averages up to there, if any exist."""
         self._close()
+        # A trainer of one process may be made while another's process group is still there.
+        options = {"optimizer": optimizer, "group": None if ranks > 1 else False, **self._options}
         with contextlib.ExitStack() as stack:
-            run = stack.enter_context(
-                attach(model, self._averages, **{"optimizer": optimizer, **self._options})
-            )
+            run = stack.enter_context(attach(model, self._averages, **options))
             if load:
                 self._load(run, load)
             else:
@@ -160,13 +163,23 @@ class Callback:
             with run:
                 self._state = run.state_dict() if keep else None
 
-    def _fail(self, error: BaseException) -> None:
-        """Closes after an exception, and never hides it behind another."""
+    def _fail(self, error: BaseException, first_rank: bool, together: bool = False) -> None:
+        """Closes after an exception, and never hides it behind another. Unless all ranks are known to come
+        here `together`, it waits for none of them."""
+        self._restore()
+        run, self._run = self._run, None
+        if not run:
+            return
         daemon_is_gone = isinstance(error, _errors.DisconnectedError | _errors.TimeoutError)
         try:
-            self._close(keep=not daemon_is_gone)
+            if not daemon_is_gone and (together or (first_rank and not run.sharded)):
+                self._state = run.state_dict()
+            if together:
+                run.close()
         except Error as second:
-            warn(f"closing the run failed too: {second}")
+            warn(f"the averages could not be kept after the exception: {second}")
+        finally:
+            run.__exit__(type(error), error, error.__traceback__)
 
     # Evaluation
 
@@ -185,7 +198,7 @@ class Callback:
             except NoValueError as error:
                 warn(f"{error}; the model keeps its live weights")
                 return
-            live = {name: t for name, t in Source(model).entries().items() if name in version.tensors}
+            live = {name: t for name, t in Source(model).local_tensors().items() if name in version.tensors}
             backup = {name: _arrays.host_copy(tensor) for name, tensor in live.items()}
             self._undo = functools.partial(_write_back, model, backup)
             _versions.load_into(model, lambda *_: version)
@@ -209,4 +222,4 @@ class Callback:
 
 def _write_back(model: Any, backup: Mapping[str, Any]) -> None:
     # Looked up afresh, since a framework may move or cast the model in order to evaluate it.
-    _versions.write_all(Source(model).entries(), backup)
+    _versions.write_all(Source(model).local_tensors(), backup)

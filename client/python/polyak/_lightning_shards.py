@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch.distributed import checkpoint as distributed_checkpoint
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
+from . import _shards
+from ._errors import MismatchError
 from ._model import Source
 
 
@@ -38,21 +40,19 @@ def for_saving(state: Mapping[str, Any], checkpoint: dict[str, Any], writes: boo
     return {"clocks": state["clocks"], "averages": _each(state["averages"], gather)}
 
 
-def from_saved(saved: Mapping[str, Any], model: Any, path: Any) -> dict[str, Any]:
-    """The state, sharded as the model is now. Every rank calls it."""
+def from_saved(saved: Mapping[str, Any], model: Any, path: Any) -> Mapping[str, Any]:
+    """A state that the model can take, however it is sharded now. Every rank calls it."""
+    if "part" not in saved:
+        return saved
     live = Source(model).entries()
 
-    def shard(name: str, whole: Any) -> Any:
-        like = live.get(name)
-        if not isinstance(like, DTensor):
-            return whole
-        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).cpu()
-
-    if "part" in saved:
-        averages = _each(
-            saved["dtypes"], lambda name, dtype: torch.empty_like(live[name], dtype=dtype, device="cpu")
+    def empty(name: str, dtype: torch.dtype) -> Any:
+        if name not in live:
+            raise MismatchError(f"the model lacks the averages' tensor {name!r}; build it as it was trained")
+        return _shards.like(
+            live[name], torch.empty(_shards.local(live[name]).shape, dtype=dtype, device="cpu")
         )
-        distributed_checkpoint.load({saved["part"]: averages}, checkpoint_id=path)
-    else:
-        averages = _each(saved["averages"], shard)
+
+    averages = _each(saved["dtypes"], empty)
+    distributed_checkpoint.load({saved["part"]: averages}, checkpoint_id=path)
     return {"clocks": saved["clocks"], "averages": averages}

@@ -10,7 +10,6 @@ from typing import Any
 from . import _callbacks
 from ._errors import InvalidError, warn
 from ._rules import Rule
-from ._run import Run
 
 __all__ = ["Averaging"]
 
@@ -66,8 +65,8 @@ class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
             return
         goes_on = self._is_current(trainer) and (self._loaded or trainer.global_step > 0)
         state = self._state if goes_on else None
-        load = functools.partial(Run.load_state_dict, state=state) if state else None
-        self._begin(pl_module, list(trainer.optimizers), trainer.global_step, load)
+        load = _loader(state) if state else None
+        self._begin(pl_module, list(trainer.optimizers), trainer.world_size, trainer.global_step, load)
         if not pl_module.automatic_optimization:
             # global_step misses the steps of optimizers that are used without Lightning's wrapper.
             for optimizer in trainer.optimizers:
@@ -110,7 +109,7 @@ class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
         self._end_evaluation()
         self._hooks.close()
         self._loaded |= bool(self._run)
-        self._fail(exception)
+        self._fail(exception, trainer.is_global_zero, any(map(_saves_on_exception, trainer.callbacks)))
 
     # Evaluation
 
@@ -139,21 +138,33 @@ class Averaging(_callbacks.Callback, _Base):  # type: ignore[misc, valid-type]
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._run:
             self._offer(trainer)  # a callback before this one may save at the end of the batch
-        shards = _shards(pl_module)
+        shards = _sharded_checkpoints(pl_module)
         if not self._is_current(trainer) or not (shards or trainer.is_global_zero):
             return
         state = self._run.state_dict() if self._run else self._state
         checkpoint[_KEY] = shards.for_saving(state, checkpoint, trainer.is_global_zero) if shards else state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        state = checkpoint.get(_KEY)
-        self._loaded = state is not None
-        if state and (shards := _shards(pl_module)):
+        state: Any = checkpoint.get(_KEY)
+        if state and (shards := _sharded_checkpoints(pl_module)):
             state = shards.from_saved(state, pl_module, trainer.ckpt_path)
-        if state and self._run:
-            self._load(self._run, functools.partial(Run.load_state_dict, state=state))
-        elif state:
+        self._loaded = bool(state and "averages" in state)
+        if not self._loaded:
+            return
+        if self._run:
+            self._load(self._run, _loader(state))
+        else:
             self._hold(pl_module, state)
+
+
+def _loader(state: Mapping[str, Any]) -> Callable[..., None]:
+    return lambda run, strict: run.load_state_dict(state, strict)
+
+
+def _saves_on_exception(callback: Any) -> bool:
+    """Such a save is collective, so its user expects every rank to fail at once."""
+    kinds = [kind.__name__ for kind in type(callback).__mro__]
+    return "OnExceptionCheckpoint" in kinds or bool(getattr(callback, "save_on_exception", False))
 
 
 def _put_back(trainer: Any, save_checkpoint: object) -> None:
@@ -162,7 +173,7 @@ def _put_back(trainer: Any, save_checkpoint: object) -> None:
         trainer.save_checkpoint = save_checkpoint
 
 
-def _shards(model: Any) -> Any:
+def _sharded_checkpoints(model: Any) -> Any:
     """The code for sharded checkpoints, if they are needed. Not every build of torch can import it."""
     tensors = sys.modules.get("torch.distributed.tensor")
     if tensors and any(isinstance(parameter, tensors.DTensor) for parameter in model.parameters()):

@@ -14,7 +14,6 @@ from typing import Any
 
 from . import _callbacks
 from ._errors import InvalidError, warn
-from ._run import Run
 
 try:
     import torch.distributed
@@ -38,13 +37,13 @@ def _calling_trainer(needed: str) -> dict[str, Any]:
     raise InvalidError("polyak.transformers.Averaging must be called by a transformers.Trainer")
 
 
-def _loader(checkpoint: Any) -> Callable[..., None] | None:
+def _loader(checkpoint: Any, ranks: int) -> Callable[..., None] | None:
     """Loads a checkpoint's averages, if it has any. Rank 0 decides, since other hosts may lack the folder."""
     folder = os.path.join(checkpoint, _FOLDER)
     found = [os.path.isdir(folder)]
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if ranks > 1 and torch.distributed.is_initialized():
         torch.distributed.broadcast_object_list(found)
-    return functools.partial(Run.load, dir=folder) if found[0] else None
+    return (lambda run, strict: run.load(folder, strict)) if found[0] else None
 
 
 class Averaging(_callbacks.Callback, TrainerCallback):  # type: ignore[misc]
@@ -71,15 +70,15 @@ class Averaging(_callbacks.Callback, TrainerCallback):  # type: ignore[misc]
         try:
             return train(*args, **kwargs)
         except BaseException as error:
-            self._fail(error)
+            self._fail(error, trainer.is_world_process_zero())
             raise
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         caller = _calling_trainer("resume_from_checkpoint")
         trainer, checkpoint = caller["self"], caller["resume_from_checkpoint"]
         self._wrap(trainer)  # add_callback sends no on_init_end
-        load = _loader(checkpoint) if checkpoint and state.global_step else None
-        self._begin(trainer.model, trainer.optimizer, state.global_step, load)
+        load = _loader(checkpoint, args.world_size) if checkpoint and state.global_step else None
+        self._begin(trainer.model, trainer.optimizer, args.world_size, state.global_step, load)
         self._offered = state.global_step
 
     def _offer(self, step: int) -> None:
@@ -95,7 +94,7 @@ class Averaging(_callbacks.Callback, TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         best = state.best_model_checkpoint if args.load_best_model_at_end else None
-        load = _loader(best) if best else None
+        load = _loader(best, args.world_size) if best else None
         if load:
             self._load(self.run, load)
         self._close(keep=True)

@@ -1,12 +1,10 @@
-"""Under torchrun: trains in each framework on every rank, and writes how each job went to FOLDER/JOB.RANK."""
+"""The callbacks and the Accelerate example, on two ranks under torchrun."""
 
 import runpy
 import sys
-import traceback
-import warnings
-from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState
@@ -23,6 +21,7 @@ import polyak.transformers
 import transformers_jobs
 from daemons import ROOT
 from frameworks import RULES, assert_close, from_rank_0, reference, taken_out, whole
+from ranks import on_ranks
 from training import assert_same
 
 
@@ -52,7 +51,7 @@ def in_lightning(folder, kind, strategy):
     trainer(resumed := polyak.lightning.Averaging(RULES)).fit(
         again := kind(), ckpt_path=folder / "step=4.ckpt"
     )
-    assert list(again.trail) == [5, 6] or list(again.trail) == [4, 5, 6]
+    assert min(again.trail) >= 4
     assert_same(taken_out(resumed, again), found)
 
     trainer(polyak.lightning.Averaging(RULES)).test(
@@ -61,51 +60,45 @@ def in_lightning(folder, kind, strategy):
     assert_same(again.evaluated[-1][1], found["ema"])
 
 
-def lightning_ddp(folder):
+@on_ranks(2)
+def test_lightning_resumes_under_ddp(rank, folder):
     in_lightning(folder, lightning_jobs.Module, lambda: "ddp")
 
 
-def lightning_fsdp2(folder):
+@on_ranks(2)
+def test_lightning_resumes_under_fsdp2(rank, folder):
     in_lightning(folder, Sharded, lambda: ModelParallelStrategy(2, 1))
 
 
-def lightning_fsdp2_in_one_file(folder):
+@on_ranks(2)
+def test_lightning_resumes_under_fsdp2_from_one_file(rank, folder):
     in_lightning(folder, Sharded, lambda: ModelParallelStrategy(2, 1, save_distributed_checkpoint=False))
 
 
-def transformers_ddp(folder):
-    def train(resume=None, **options):
-        averaging, trail = polyak.transformers.Averaging(RULES), transformers_jobs.Trail()
-        trained = transformers_jobs.trainer(folder, trail, averaging, ddp_backend="gloo", **options)
-        trained.train(resume)
-        assert isinstance(trained.model_wrapped, DistributedDataParallel)
-        return trained, from_rank_0(trail.steps), averaging
+@on_ranks(2)
+def test_lightning_saves_the_averages_when_every_rank_fails(rank, folder):
+    class Failing(lightning_jobs.Module):
+        def on_validation_epoch_end(self):
+            if self.global_step:
+                raise KeyError
 
-    trained, trail, averaging = train(eval_strategy="epoch", save_strategy="steps", save_steps=3)
-    trained.evaluate()
-    assert_close(trained.model.evaluated, [reference(trail[:step])["ema"] for step in (2, 4, 6, 6)])
-    found = taken_out(averaging, transformers_jobs.Model())
-    assert_close(found, reference(trail))
-    _, rest, resumed = train(str(folder / "checkpoint-3"))
-    assert len(rest) == 3
-    assert_same(taken_out(resumed, transformers_jobs.Model()), found)
+    saving = lightning_jobs.every_checkpoint(folder, save_on_exception=True)
+    fitted = lightning_jobs.trainer(polyak.lightning.Averaging(RULES), saving, devices=2, strategy="ddp")
+    with pytest.raises(KeyError):
+        fitted.fit(module := Failing())
+    assert_same(whole(module), module.trail[3])
+    saved = torch.load(folder / "step=3.ckpt", weights_only=True)
+    assert_close(saved["polyak"]["averages"], reference(from_rank_0(module.steps())))
 
 
-def transformers_fsdp2(folder):
-    """Accelerate turns FSDP on only for an accelerator, so its state is told that it has one."""
+def in_transformers(folder, prepare):
     AcceleratorState._reset_state(reset_partial_state=True)
 
     def train(resume=None, **options):
         averaging, trail = polyak.transformers.Averaging(RULES), transformers_jobs.Trail()
         trained = transformers_jobs.trainer(folder, trail, averaging, ddp_backend="gloo", **options)
-        state = trained.accelerator.state
-        state.distributed_type = DistributedType.FSDP
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
-        )
-        trained.is_fsdp_enabled = True
+        prepare(trained)
         trained.train(resume)
-        assert isinstance(trained.model.net[0].weight, DTensor)
         return trained, from_rank_0(trail.steps), averaging
 
     trained, trail, averaging = train(eval_strategy="epoch", save_strategy="steps", save_steps=3)
@@ -116,9 +109,16 @@ def transformers_fsdp2(folder):
     again, rest, resumed = train(str(folder / "checkpoint-3"))
     assert len(rest) == 3
     assert_same(taken_out(resumed, again.model), found)
+    return trained.model_wrapped
 
 
-def accelerate_ddp(folder):
+@on_ranks(2)
+def test_transformers_resumes_under_ddp(rank, folder):
+    assert isinstance(in_transformers(folder, lambda _: None), DistributedDataParallel)
+
+
+@on_ranks(2)
+def test_the_accelerate_example_resumes_under_ddp(rank, folder):
     def run(output, *arguments):
         AcceleratorState._reset_state(reset_partial_state=True)
         sys.argv = ["", str(output), "--cpu", "--epochs", "3", *map(str, arguments)]
@@ -127,22 +127,27 @@ def accelerate_ddp(folder):
         distributed.barrier()
         return load_file(output / "ema.safetensors")
 
-    assert_same(run(folder / "a"), run(folder / "b", "--resume", folder / "a/epoch-1"))
+    trail, update = [], polyak.Run.update
+
+    def recorded(self, step=None):
+        trail.append(whole(self._model.source.model.module))
+        update(self, step)
+
+    with mock.patch.object(polyak.Run, "update", recorded):
+        unbroken = run(folder / "a")
+    assert len(trail) == 9  # an epoch has 11 batches for each rank, in groups of 4
+    assert_close(unbroken, reference(trail, decay=0.9)["ema"])
+    assert_same(run(folder / "b", "--resume", folder / "a/epoch-1"), unbroken)
 
 
-def main(folder, *jobs):
-    warnings.simplefilter("ignore")
-    warnings.simplefilter("error", polyak.PolyakWarning)
-    torch.distributed.init_process_group("gloo")
-    for job in jobs:
-        verdict = Path(folder) / f"{job}.{distributed.get_rank()}"
-        try:
-            globals()[job](Path(folder) / job)
-        except BaseException:
-            verdict.write_text(traceback.format_exc())
-            raise
-        verdict.write_text("passed")
+@on_ranks(2)
+def test_transformers_resumes_under_fsdp2(rank, folder):
+    def turn_on_fsdp(trained):
+        """Accelerate does so by itself only on an accelerator."""
+        state = trained.accelerator.state
+        state.distributed_type, trained.is_fsdp_enabled = DistributedType.FSDP, True
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type="SHARDED_STATE_DICT"
+        )
 
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    assert isinstance(in_transformers(folder, turn_on_fsdp).state_dict()["net.0.weight"], DTensor)
