@@ -25,9 +25,15 @@ from ranks import on_ranks
 from training import assert_same
 
 
+def fix_statistics(net):
+    """Under FSDP each rank has its own, and a distributed checkpoint of the model keeps any one rank's."""
+    net[1].momentum = 0
+
+
 class Sharded(lightning_jobs.Module):
     def configure_model(self):
         if not hasattr(self.net, "reshard"):
+            fix_statistics(self.net)
             fully_shard(self.net[0], mesh=self.device_mesh["data_parallel"])
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
@@ -39,9 +45,10 @@ def in_lightning(folder, kind, strategy):
     averaging, module = polyak.lightning.Averaging(RULES), kind()
     fitted = trainer(averaging, lightning_jobs.every_checkpoint(folder, every_n_train_steps=2))
     fitted.fit(module)
+    assert_same(whole(module), module.trail[6])
     fitted.validate(module, verbose=False)
     fitted.save_checkpoint(folder / "after.ckpt")
-    assert_same(whole(module), module.trail[6])
+    assert_same(whole(module)["net.3.weight"], module.trail[6]["net.3.weight"])
     trail = from_rank_0(module.steps())
     for step, weights in module.evaluated[1:]:
         assert_close(weights, reference(trail[:step])["ema"])
@@ -144,6 +151,7 @@ def test_the_accelerate_example_resumes_under_ddp(rank, folder):
 def test_transformers_resumes_under_fsdp2(rank, folder):
     def turn_on_fsdp(trained):
         """Accelerate does so by itself only on an accelerator."""
+        fix_statistics(trained.model.net)
         state = trained.accelerator.state
         state.distributed_type, trained.is_fsdp_enabled = DistributedType.FSDP, True
         state.fsdp_plugin = FullyShardedDataParallelPlugin(

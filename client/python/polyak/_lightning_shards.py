@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.distributed import checkpoint as distributed_checkpoint
-from torch.distributed.tensor import DTensor
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from . import _shards
 from ._errors import MismatchError
@@ -25,7 +24,7 @@ def _each(averages: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dic
 
 def for_saving(state: Mapping[str, Any], checkpoint: dict[str, Any], writes: bool) -> dict[str, Any]:
     """What rank 0 has to write. Every rank calls it."""
-    if any(isinstance(value, DTensor) for value in checkpoint["state_dict"].values()):
+    if any(_shards.is_dtensor(value) for value in checkpoint["state_dict"].values()):
         optimizers = checkpoint["optimizer_states"]
         part = f"optimizer_{len(optimizers)}"
         optimizers.append(state["averages"])
@@ -33,7 +32,7 @@ def for_saving(state: Mapping[str, Any], checkpoint: dict[str, Any], writes: boo
         return {"clocks": state["clocks"], "part": part, "dtypes": dtypes}
 
     def gather(_: str, tensor: Any) -> Any:
-        if isinstance(tensor, DTensor):
+        if _shards.is_dtensor(tensor):
             tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()
         return tensor.cpu() if writes else None
 
@@ -54,5 +53,5 @@ def from_saved(saved: Mapping[str, Any], model: Any, path: Any) -> Mapping[str, 
         )
 
     averages = _each(saved["dtypes"], empty)
-    distributed_checkpoint.load({saved["part"]: averages}, checkpoint_id=path)
+    load({saved["part"]: averages}, checkpoint_id=path)
     return {"clocks": saved["clocks"], "averages": averages}
