@@ -16,7 +16,9 @@ class Model(nn.Module):
 
     def forward(self, x, labels):
         if not self.training:
-            self.evaluated.append(whole(self))
+            # Not through state_dict, which would make FSDP2 reshard in the middle of this pass.
+            tensors = (*self.named_parameters(), *self.named_buffers())
+            self.evaluated.append({name: tensor.detach().clone() for name, tensor in tensors})
         output = self.net(x).float()
         return {"loss": (output - labels).square().mean(), "logits": output}
 
