@@ -1,13 +1,12 @@
 # Each instruction set is built with its own flags, and chosen at run time.
+instruction_sets = {
+  'x86_64': {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f']},
+  'aarch64': {'neon': []},
+}
 vector_kernels = []
-if host_machine.cpu_family() == 'x86_64'
-  vector_kernels += static_library(
-    'avx2',
-    'kernels/avx2.c',
-    c_args: ['-mavx2', '-mfma', '-mf16c'],
-    include_directories: root,
-  )
-endif
+foreach name, flags : instruction_sets.get(host_machine.cpu_family(), {})
+  vector_kernels += static_library(name, 'kernels' / name + '.c', c_args: flags, include_directories: root)
+endforeach
 
 daemon_needs = [proto, needed['libuv'], needed['libmicrohttpd'], libsystemd]
 daemon_lib = static_library(

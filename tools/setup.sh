@@ -8,6 +8,7 @@ declare -A system_packages=(
              protobuf-c-compiler libjansson-dev libxxhash-dev libmicrohttpd-dev libcmocka-dev libsystemd-dev
              scdoc"
     [test]="systemd procps util-linux mount"
+    [emulate]="gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user libsimde-dev"
     [lint]="clang-format clang-tidy"
 )
 

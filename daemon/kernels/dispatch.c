@@ -7,7 +7,7 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 
-extern const struct kernels kernels_avx2;
+extern const struct kernels kernels_avx2, kernels_avx512;
 
 static bool has_avx2(void)
 {
@@ -15,6 +15,13 @@ static bool has_avx2(void)
     __get_cpuid(1, &leaf[0], &leaf[1], &leaf[2], &leaf[3]);
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (leaf[2] & bit_F16C);
 }
+
+static bool has_avx512(void)
+{
+    return has_avx2() && __builtin_cpu_supports("avx512f");
+}
+#elif defined(__aarch64__)
+extern const struct kernels kernels_neon;
 #endif
 
 static const struct {
@@ -22,7 +29,10 @@ static const struct {
     bool (*is_supported)(void);
 } table[] = {
 #ifdef __x86_64__
+    {&kernels_avx512, has_avx512},
     {&kernels_avx2, has_avx2},
+#elif defined(__aarch64__)
+    {&kernels_neon, NULL},
 #endif
     {&kernels_plain, NULL},
 };

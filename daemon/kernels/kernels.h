@@ -57,7 +57,9 @@ enum status kernels_choose(const char *name, const struct kernels **kernels, str
 /* Puts the marked block's old values back. Returns where folding [begin, end) must go on. */
 size_t journal_undo(const struct fold_task *task, size_t begin, size_t end);
 
-/* Only the compiler needs restraining: every store that a killed thread has issued reaches memory. */
+/* Only the compiler needs restraining, even on AArch64. Other cores may see a running thread's stores out of
+ * order, but a kill stops it between two instructions, and all stores before that point reach memory. The
+ * journal is read only under segment_lock(), which the kernel grants after the last such thread has ended. */
 static inline void journal_mark(struct journal *journal, size_t position)
 {
     atomic_signal_fence(memory_order_seq_cst);

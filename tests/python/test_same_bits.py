@@ -28,6 +28,7 @@ LENGTHS = {
     torch.complex64: 517,
 }
 STEPS = [1, 2, 3, 5, 6, 7, 11, 12]
+CPU_FLAGS = {"plain": None, "avx2": "avx2", "avx512": "avx512f", "neon": "asimd"}
 
 
 def averaged_bits(daemon, transport="ipc", slots=1, batched=False):
@@ -62,13 +63,13 @@ def expected(tmp_path_factory):
         daemon.stop()
 
 
-@pytest.mark.parametrize("kernels", ["plain", "avx2"])
+@pytest.mark.parametrize("kernels", CPU_FLAGS)
 @pytest.mark.parametrize(
     ("threads", "transport", "slots", "batched"),
     [(1, "tcp", 2, False), (2, "ipc", 3, False), (5, "ipc", 8, True), (3, "tcp", 16, True)],
 )
 def test_averages_have_the_same_bits(start_daemon, expected, kernels, threads, transport, slots, batched):
-    if kernels != "plain" and kernels not in Path("/proc/cpuinfo").read_text().split():
+    if CPU_FLAGS[kernels] not in [None, *Path("/proc/cpuinfo").read_text().split()]:
         pytest.skip(f"this CPU has no {kernels}")
     daemon = start_daemon("--threads", threads, env={"POLYAK_KERNELS": kernels})
     assert f"{kernels} kernels, {threads} threads" in daemon.log
