@@ -1,0 +1,1 @@
+"""`./run bench`: Polyak beside its peers. docs/performance.md has the method."""

@@ -1,0 +1,105 @@
+"""Polyak as it ships: a real daemon with its default threads, the NaN guard and the journal."""
+
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import polyak
+from daemons import Daemon, suspend
+
+from .timing import seconds
+
+#: The forward and backward pass on a GPU, during which the CPU is idle.
+IDLE_S = 0.2
+BATCH = 4
+
+
+@contextlib.contextmanager
+def daemon(*flags):
+    with tempfile.TemporaryDirectory(prefix="pk", dir="/tmp") as folder:
+        started = Daemon(folder, "--max-memory", "20G", *flags)
+        try:
+            yield started
+        finally:
+            started.stop()
+
+
+def peak_bytes(daemon):
+    """All the memory that the daemon has had resident, shared or not."""
+    return int(Path(f"/proc/{daemon.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+@contextlib.contextmanager
+def attached(daemon, model, count, **options):
+    """A run with `count` averages, named "0", "1", ..., that is past its first snapshot, a mere copy."""
+    averages = {str(index): polyak.EMA(half_life=100 * 2**index) for index in range(count)}
+    with polyak.attach(model, averages, endpoint=daemon.ipc, **options) as run:
+        run.update()
+        run.flush()
+        yield run
+
+
+def blocking(run):
+    def step():
+        update = seconds(run.update)
+        run.flush()
+        return {"update": update, "pass": run.status()["last_pass_seconds"]}
+
+    return step
+
+
+def idle_optimizer(model):
+    """Without gradients its step does nothing but call the hooks."""
+    return torch.optim.SGD(list(model.parameters()), lr=0)
+
+
+def overlapped(run, optimizer, idle_s):
+    """The stall is the time in `update` and in the next optimizer step, which waits for the copy."""
+    optimizer.step()
+
+    def step():
+        stall = seconds(run.update)
+        time.sleep(idle_s)
+        stall += seconds(optimizer.step)
+        run.flush()
+        overlap = run.status()["overlap"]
+        assert overlap["mode"] == "overlap", overlap
+        return stall
+
+    return step
+
+
+def back_to_back(run, updates):
+    def burst():
+        for _ in range(updates):
+            run.update()
+        run.flush()
+
+    return lambda: seconds(burst) / updates
+
+
+def batched_pass(daemon, run):
+    """Seconds per snapshot of a pass that finds BATCH waiting. The run needs more slots than that."""
+
+    def last_pass():
+        run.flush()
+        status = run.status()
+        return status["last_pass_seconds"], status["last_pass_seconds"] * status["last_pass_bytes_per_second"]
+
+    run.update()
+    _, lone_bytes = last_pass()
+    snapshot_bytes = run.status()["snapshot_bytes"]
+
+    def step():
+        suspend(daemon.pid)
+        # The first starts a pass of its own, and the others wait behind it.
+        for _ in range(1 + BATCH):
+            run.update()
+        daemon.resume()
+        pass_seconds, pass_bytes = last_pass()
+        return pass_seconds / (1 + round((pass_bytes - lone_bytes) / snapshot_bytes))
+
+    return step

@@ -1,0 +1,19 @@
+"""The registry. A section takes a `Size` and yields `Table`s and `Target`s; they run in this order."""
+
+from functools import partial
+
+from . import intervals, matrix, overheads, reads, scale, training, updates
+
+SECTIONS = {
+    "updates": updates.measure,
+    "reads": reads.measure,
+    **{
+        f"{model}-{dtype}": partial(matrix.measure, model, dtype)
+        for model in ("gpt2", "resnet50")
+        for dtype in ("float32", "bfloat16")
+    },
+    "training": training.measure,
+    "intervals": intervals.measure,
+    "overheads": overheads.measure,
+    "scale": scale.measure,
+}
