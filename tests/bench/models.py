@@ -25,7 +25,7 @@ def _filled(model, dtype):
 
 
 def gpt2(size, dtype=torch.float32):
-    return _filled(_gpt2(**size.pick({}, {"n_layer": 1, "n_embd": 12, "n_positions": 8})), dtype)
+    return _filled(_gpt2(**size.pick({}, {"n_layer": 1, "n_embd": 2, "n_head": 1, "n_positions": 8})), dtype)
 
 
 def gpt2_times_ten(size, dtype):
@@ -35,9 +35,8 @@ def gpt2_times_ten(size, dtype):
 def resnet50(size, dtype=torch.float32):
     from timm.models.resnet import Bottleneck, ResNet
 
-    return ResNet(Bottleneck, **size.pick({"layers": (3, 4, 6, 3)}, {"layers": (2,), "channels": (8,)})).to(
-        dtype
-    )
+    layers, channels = size.pick((3, 4, 6, 3), (1,) * 4), size.pick((64, 128, 256, 512), (4,) * 4)
+    return ResNet(Bottleneck, layers, channels=channels).to(dtype)
 
 
 def many_tensors(size):

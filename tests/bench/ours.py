@@ -51,19 +51,28 @@ def blocking(run):
     return step
 
 
-def idle_optimizer(model):
-    """Without gradients its step does nothing but call the hooks."""
-    return torch.optim.SGD(list(model.parameters()), lr=0)
+class IdleOptimizer(torch.optim.Optimizer):
+    """Its step does nothing but time the hooks that others add."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
+        self.register_step_pre_hook(self._start)
+
+    def _start(self, *_):
+        self._started = time.perf_counter()
+
+    def step(self):
+        return time.perf_counter() - self._started
 
 
 def overlapped(run, optimizer, idle_s):
-    """The stall is the time in `update` and in the next optimizer step, which waits for the copy."""
+    """The stall is the time in `update` and in the next optimizer step's hook, which waits for the copy."""
     optimizer.step()
 
     def step():
         stall = seconds(run.update)
         time.sleep(idle_s)
-        stall += seconds(optimizer.step)
+        stall += optimizer.step()
         run.flush()
         overlap = run.status()["overlap"]
         assert overlap["mode"] == "overlap", overlap

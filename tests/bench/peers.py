@@ -41,7 +41,7 @@ def _ema_pytorch(model):
     return peer.ema_model.parameters(), peer.update
 
 
-#: Each library's settings. Where it is not plain which is the fastest on a CPU, all are measured.
+#: Each library's settings. Where it is not plain which is the fastest on a CPU, a trial decides.
 LIBRARIES = {
     "`AveragedModel`": [_averaged_model],
     "timm": [_timm],
@@ -55,7 +55,12 @@ class Peers:
 
     def __init__(self, model, count):
         self._model, self._live = model, models.floats(model)
-        self._averages = [[tensor.clone() for tensor in self._live] for _ in range(count)]
+        self._averages, self._wide, self._chosen = [], [], {}
+        self.grow(count)
+
+    def grow(self, count):
+        while len(self._averages) < count:
+            self._averages.append([tensor.clone() for tensor in self._live])
 
     def lerp(self):
         for average in self._averages:
@@ -66,10 +71,10 @@ class Peers:
 
     def lerp_in_float32(self):
         """For a bfloat16 model, whose own precision would round most updates away."""
-        wide = [[tensor.float() for tensor in self._live] for _ in self._averages]
+        self._wide += [[tensor.float() for tensor in self._live] for _ in self._averages[len(self._wide) :]]
 
         def update():
-            for tensor, *averages in zip(self._live, *wide, strict=True):
+            for tensor, *averages in zip(self._live, *self._wide, strict=True):
                 value = tensor.float()
                 for average in averages:
                     average.lerp_(value, 1 - DECAY)
@@ -102,23 +107,24 @@ class Peers:
         return step
 
     def libraries(self):
-        """Contenders by (library, setting); `fastest` reads their result."""
-        return {
-            (name, index): self._library(make)
-            for name, settings in LIBRARIES.items()
-            for index, make in enumerate(settings)
-        }
+        return {name: self._library(self._fastest(name), self._averages) for name in LIBRARIES}
 
-    def _library(self, make):
+    def _fastest(self, name):
+        def trial(make):
+            update = self._library(make, self._averages[:1])
+            return min(update() for _ in range(3))
+
+        settings = LIBRARIES[name]
+        if name not in self._chosen:
+            self._chosen[name] = min(settings, key=trial) if len(settings) > 1 else settings[0]
+        return self._chosen[name]
+
+    def _library(self, make, averages):
         with models.hollow(self._model):
-            made = [make(self._model) for _ in self._averages]
+            made = [make(self._model) for _ in averages]
             for _, update in made * 3:  # past the first updates, which only copy
                 update()
-        for (parameters, _), average in zip(made, self._averages, strict=True):
+        for (parameters, _), average in zip(made, averages, strict=True):
             for parameter, value in zip(parameters, average, strict=False):
                 parameter.data = value
         return timed(lambda: [update() for _, update in made])
-
-
-def fastest(ms):
-    return {name: min(ms[name, i] for i in range(len(settings))) for name, settings in LIBRARIES.items()}

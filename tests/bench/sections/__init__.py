@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from . import intervals, matrix, overheads, reads, scale, training, updates
+from . import intervals, latency, matrix, overheads, reads, scale, training, updates
 
 SECTIONS = {
     "updates": updates.measure,
     "reads": reads.measure,
+    "latency": latency.measure,
     **{
         f"{model}-{dtype}": partial(matrix.measure, model, dtype)
         for model in ("gpt2", "resnet50")

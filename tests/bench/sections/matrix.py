@@ -3,16 +3,19 @@
 import torch
 
 from .. import models, ours
-from ..peers import Peers, fastest
+from ..peers import LIBRARIES, Peers
 from ..report import Table
-from ..timing import interleave, timed
+from ..timing import interleave, seconds, timed
 
 TITLES = {"gpt2": "GPT-2 small", "resnet50": "ResNet-50"}
 
 
-def compare(model, count, size):
+def compare(model, count, peers, memcpy, size):
     """Milliseconds per update, by row."""
-    peers, optimizer, idle_s = Peers(model, count), ours.idle_optimizer(model), size.pick(ours.IDLE_S, 0)
+    peers.grow(count)
+    optimizer = ours.IdleOptimizer(model)
+    # Long enough for the background thread too, or its stall would only show a step that is too short.
+    idle_s = max(size.pick(ours.IDLE_S, 0), 1.5 * seconds(peers.lerp))
     is_narrow = next(model.parameters()).dtype != torch.float32
     with (
         ours.daemon() as daemon,
@@ -26,7 +29,7 @@ def compare(model, count, size):
             **({"wide": peers.lerp_in_float32()} if is_narrow else {}),
             **peers.libraries(),
             "thread": peers.background(idle_s),
-            "memcpy": peers.memcpy(),
+            "memcpy": memcpy,
         }
         ms = interleave(contenders, size)
     return {
@@ -35,7 +38,7 @@ def compare(model, count, size):
         "Polyak: the daemon's pass": ms["blocking", "pass"],
         "`_foreach_lerp_`": ms["lerp"],
         **({"`lerp_` into float32 averages": ms["wide"]} if is_narrow else {}),
-        **fastest(ms),
+        **{name: ms[name] for name in LIBRARIES},
         "Background thread: stall": ms["thread", "stall"],
         "Background thread: its work": ms["thread", "work"],
         "`memcpy` of the model": ms["memcpy"],
@@ -43,7 +46,9 @@ def compare(model, count, size):
 
 
 def table(name, title, model, counts, size):
-    columns = [compare(model, count, size) for count in counts]
+    peers = Peers(model, 0)
+    memcpy = peers.memcpy()
+    columns = [compare(model, count, peers, memcpy, size) for count in counts]
     return Table(
         name,
         [f"{title}, ms per update", *(f"{count} average{'s' * (count > 1)}" for count in counts)],

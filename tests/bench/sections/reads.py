@@ -3,7 +3,6 @@
 import copy
 import shutil
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,14 +18,23 @@ from ..timing import interleave, seconds, timed
 AVERAGES, SLOTS, VERSIONS = 4, 2, 2
 
 
+def keeping(read):
+    """Freeing what was read is not part of the read."""
+
+    def step():
+        kept = []
+        return seconds(lambda: kept.append(read()))
+
+    return step
+
+
 def of_a_new_step(run, read, *arguments):
     """So that the time includes the daemon's freeze."""
 
     def step():
         run.update()
         run.flush()
-        kept = []  # freeing what was read is not part of the read
-        return seconds(lambda: kept.append(read(*arguments, run.name, "0")))
+        return keeping(lambda: read(*arguments, run.name, "0"))()
 
     return step
 
@@ -41,19 +49,11 @@ def make_keys(folder):
     return folder / "reader.key"
 
 
-def update_and_fetch(run, reader, fetches):
-    with ThreadPoolExecutor(1) as pool:
-        fetching = pool.submit(lambda: [reader.fetch(run.name, "0").step for _ in range(fetches)])
-        while not fetching.done():
-            run.update()
-            run.flush()
-        fetching.result()
-
-
 def measure(size):
     model = models.gpt2(size)
     peers, evaluated = Peers(model, 1), copy.deepcopy(model)
     model_bytes = sum(tensor.nbytes for tensor in models.floats(model))
+    touched = bytearray(model_bytes)
     with (
         tempfile.TemporaryDirectory() as keys,
         remote.bare_stream(model_bytes) as receive,
@@ -72,12 +72,14 @@ def measure(size):
                 "`_foreach_copy_`": timed(peers.copy),
                 "Local `load_into`": of_a_new_step(run, local.load_into, evaluated),
                 "Local `fetch`": of_a_new_step(run, local.fetch),
-                "Bare ZeroMQ stream": timed(receive),
+                "Bare ZeroMQ stream": timed(lambda: receive(touched)),
+                "Bare ZeroMQ stream into fresh memory": keeping(
+                    lambda: receive(np.empty(model_bytes, np.uint8))
+                ),
                 "TCP `fetch`": of_a_new_step(run, plain.fetch),
                 "Encrypted TCP `fetch`": of_a_new_step(secret, encrypted.fetch),
             }
             ms = interleave(contenders, size)
-        waits = remote.status_seconds(daemon.ipc, lambda: update_and_fetch(run, plain, 2 * size.rounds))
         for average in range(VERSIONS):
             local.fetch(run.name, str(average))
         peak_mib = ours.peak_bytes(daemon) / 2**20
@@ -92,9 +94,6 @@ def measure(size):
         ("Plain TCP `fetch` of a new step", "TCP `fetch`", 1.25, "Bare ZeroMQ stream"),
     ]:
         yield Target(figure, ms[name], limit, peer, ms[peer])
-    yield Target(
-        "`status` during passes and fetches, p99", float(np.quantile(waits, 0.99)) * 1000, 1, "Fixed", 5.0
-    )
     allowed_mib = (AVERAGES + SLOTS + VERSIONS) * model_bytes / 2**20 + 64
     yield Target(
         "The daemon's peak memory",

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
 
@@ -19,7 +20,7 @@ def nothing():
 
 def trainer(model, optimizer, size, after=nothing, before=nothing, drain=nothing):
     """Seconds per step, with the averaging's last work included."""
-    side, steps = size.pick(64, 16), size.pick(5, 2)
+    side, steps = size.pick(64, 16), size.pick(4, 2)
     images, labels = torch.randn(4, 3, side, side), torch.arange(4)
 
     def train():
@@ -57,7 +58,8 @@ def measure(size):
             "Polyak, blocking": trainer(model, optimizer, size, plain.update, drain=plain.flush),
             "Polyak, with `optimizer=`": trainer(watched, hooked, size, late.update, drain=late.flush),
         }
-        ms = interleave(contenders, size)
+        # More rounds, since the differences are small beside a step.
+        ms = interleave(contenders, replace(size, rounds=2 * size.rounds))
     yield Table(
         "training",
         ["ResNet-50, four averages", "ms per step", "Added, ms"],

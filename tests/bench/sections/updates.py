@@ -8,7 +8,7 @@ from ..timing import interleave, timed
 
 def measure(size):
     model = models.gpt2(size)
-    peers, optimizer = Peers(model, 4), ours.idle_optimizer(model)
+    peers, optimizer = Peers(model, 4), ours.IdleOptimizer(model)
     with (
         ours.daemon() as daemon,
         ours.attached(daemon, model, 4) as plain,
