@@ -63,3 +63,14 @@ def hollow(model):
     finally:
         for parameter, value in zip(model.parameters(), values, strict=True):
             parameter.data = value
+
+
+@contextlib.contextmanager
+def one_thread():
+    """On a very small network, torch's threads would only spin on the cores that the daemon needs."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

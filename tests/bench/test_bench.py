@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from . import machine, report
+from . import machine, models, report
 from .__main__ import ROOT, run_section, write
 from .sections import SECTIONS
 from .timing import Size, interleave
@@ -14,7 +14,8 @@ TINY = Size(rounds=1, tiny=True)
 
 
 def test_every_section_runs_and_has_its_place_in_the_doc(tmp_path):
-    sections = {name: run_section(name, TINY) for name in SECTIONS}
+    with models.one_thread():
+        sections = {name: run_section(name, TINY) for name in SECTIONS}
     assert all(section["tables"] or section["targets"] for section in sections.values())
     results = {"machine": machine.describe(TINY), "sections": sections}
     shutil.copy(ROOT / "docs/performance.md", tmp_path)

@@ -1,6 +1,5 @@
 """What folding only every 10th or 100th step does to an average, in a real training on digits."""
 
-import contextlib
 import copy
 
 import torch
@@ -8,7 +7,7 @@ from torch import nn
 
 import polyak
 
-from .. import ours
+from .. import models, ours
 from ..report import Table
 
 RULES = {
@@ -27,18 +26,7 @@ def digits():
     return images[order].float() / 16, labels[order]
 
 
-@contextlib.contextmanager
-def one_thread():
-    """On so small a network, torch's threads would only spin on the cores that the daemon needs."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@one_thread()
+@models.one_thread()
 def train(model, run, images, labels, steps):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1)
     for batch in torch.randint(len(labels), (steps, 32)):
