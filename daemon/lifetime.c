@@ -1,7 +1,9 @@
 #include "daemon/lifetime.h"
 
+#include "proto/bounds.h"
 #include "proto/local.h"
 
+#include <malloc.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -33,6 +35,12 @@ void lifetime_prepare_process(bool is_private)
     if (is_private)
         syscall(SYS_close_range, PARENT_FD + 1, ~0U, 0);
 
+#ifdef __GLIBC__
+    /* Otherwise the chunks of a transfer go back to the kernel when freed, and each new one faults in afresh.
+     */
+    mallopt(M_MMAP_THRESHOLD, 2 * MAX_CHUNK_BYTES);
+    mallopt(M_TRIM_THRESHOLD, 2 * CHUNK_WINDOW * MAX_CHUNK_BYTES);
+#endif
     umask(077);
     /* ZeroMQ aborts or spins when it runs out of descriptors. */
     struct rlimit limit;

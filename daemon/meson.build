@@ -58,7 +58,6 @@ daemon_lib = static_library(
     'system/budget.c',
     'system/log.c',
     'system/pool.c',
-    'system/resources.c',
     'system/segment.c',
   ),
   c_args: libsystemd.found() ? ['-DHAVE_SYSTEMD'] : [],

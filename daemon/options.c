@@ -1,7 +1,7 @@
 #include "daemon/options.h"
 
-#include "daemon/system/resources.h"
 #include "proto/host.h"
+#include "proto/resources.h"
 #include "proto/text.h"
 
 #include <ctype.h>

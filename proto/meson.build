@@ -40,6 +40,7 @@ proto_lib = static_library(
     'placement.c',
     'posthoc.c',
     'recall.c',
+    'resources.c',
     'rule.c',
     'safetensors.c',
     'saved.c',

@@ -3,7 +3,12 @@
  * The threads last for the call only, which keeps forks simple and costs microseconds. Any thread. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
+
+/* Half of this rank's share of `cpus`, which leaves the rest to its data loaders; from 2 to 4, or 1 on one
+ * CPU. `local_ranks` is torchrun's LOCAL_WORLD_SIZE, or NULL. */
+size_t spread_thread_count(size_t cpus, const char *local_ranks);
 
 /* Calls `work` on ranges that cover [0, bytes) and begin at multiples of 64, perhaps side by side.
  * `load_bytes` is how many of them it will touch. */

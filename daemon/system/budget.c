@@ -1,6 +1,6 @@
 #include "daemon/system/budget.h"
 
-#include "daemon/system/resources.h"
+#include "proto/resources.h"
 #include "proto/text.h"
 
 uint64_t budget_free_bytes(const struct budget *budget)

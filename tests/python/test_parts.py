@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 import polyak
-from architectures import gpt2
+from architectures import GPT2
 from daemons import cli, python
 from parts import Part, boxes
 from wire import Client
@@ -138,7 +138,7 @@ def test_parts_left_by_a_larger_job_are_ignored_and_overlapping_ones_refused(par
 
 
 def test_an_export_in_several_files_loads_with_from_pretrained(attach, temp):
-    model, folder = gpt2(), temp / "export"
+    model, folder = GPT2.build(None), temp / "export"
     run = attach(model, {"a": polyak.Latest()}, name="job")
     run.update()
     size = sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -1,4 +1,4 @@
-"""The parts of a sharded run, written through the wire by one process, so that tests can put them out of step."""
+"""The parts of a sharded run, written through the wire, so that tests can put them out of step."""
 
 import numpy as np
 

@@ -1,6 +1,7 @@
 /* What a host allows, read from a made-up /proc and /sys, and the budget on top of it. */
+#include "client/lib/spread.h"
 #include "daemon/system/budget.h"
-#include "daemon/system/resources.h"
+#include "proto/resources.h"
 #include "tests/unit/support.h"
 
 static void put(const char *folder, const char *name, const char *text)
@@ -80,6 +81,18 @@ TEST(missing_or_garbled_files_set_no_limit)
     assert_int_equal(resources_cpu_count(scratch.chars, 4), 4);
 }
 
+TEST(copies_leave_half_of_a_ranks_cpus_to_its_loaders)
+{
+    static const struct {
+        size_t cpus;
+        const char *ranks;
+        size_t threads;
+    } cases[] = {{1, NULL, 1}, {2, NULL, 2}, {4, NULL, 2}, {6, "1", 3},  {96, NULL, 4}, {96, "8", 4},
+                 {32, "8", 2}, {8, "8", 1},  {2, "8", 1},  {8, "-2", 4}, {8, "0", 4},   {8, "many", 4}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_int_equal(spread_thread_count(cases[i].cpus, cases[i].ranks), cases[i].threads);
+}
+
 TEST(a_charge_over_the_limit_changes_nothing)
 {
     struct budget budget = {.limit_bytes = 1000};
@@ -115,6 +128,7 @@ int main(void)
         SCRATCH_TEST(a_container_sees_its_v1_limits_at_the_root),
         SCRATCH_TEST(a_cgroup_over_its_limit_has_nothing_free),
         SCRATCH_TEST(missing_or_garbled_files_set_no_limit),
+        cmocka_unit_test(copies_leave_half_of_a_ranks_cpus_to_its_loaders),
         cmocka_unit_test(a_charge_over_the_limit_changes_nothing),
         cmocka_unit_test(a_charge_must_fit_the_host_too),
     };

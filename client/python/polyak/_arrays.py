@@ -5,6 +5,7 @@ torch is optional and slow to import, so it is imported only once there is a tor
 
 import ctypes
 import importlib.util
+import mmap
 import sys
 from collections.abc import Sequence
 from ctypes import c_int64, c_uint64, c_void_p
@@ -16,6 +17,8 @@ from . import _native
 from ._errors import InvalidError
 
 Array = Any  # torch.Tensor or numpy.ndarray
+_tensor_class: type | None = None
+_libc = ctypes.CDLL(None)
 
 
 def has_torch() -> bool:
@@ -29,8 +32,11 @@ def loaded_torch() -> Any:
 
 
 def is_torch(value: object) -> bool:
-    torch = loaded_torch()
-    return torch is not None and isinstance(value, torch.Tensor)
+    # Each update asks this several times for each tensor, so the class is looked up only until it is found.
+    global _tensor_class
+    if _tensor_class is None and (torch := loaded_torch()):
+        _tensor_class = torch.Tensor
+    return _tensor_class is not None and isinstance(value, _tensor_class)
 
 
 def is_module(value: object) -> bool:
@@ -110,12 +116,21 @@ class Spans:
         return int(_native.lib.polyak_digest(self._addresses, self._sizes, len(self._arrays), sampled))
 
 
+def _ask_for_huge_pages(start: int, size: int) -> None:
+    """As numpy does for its arrays. Faulting small pages in takes longer than filling them."""
+    if size >= 2 << 20:
+        offset = start % mmap.PAGESIZE
+        _libc.madvise(c_void_p(start - offset), ctypes.c_size_t(size + offset), mmap.MADV_HUGEPAGE)
+
+
 def empty(shape: Sequence[int], dtype: str, as_torch: bool) -> Array:
     if as_torch:
         import torch
 
         with torch.inference_mode(False):
-            return torch.empty(tuple(shape), dtype=getattr(torch, dtype), device="cpu")
+            tensor = torch.empty(tuple(shape), dtype=getattr(torch, dtype), device="cpu")
+        _ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
     try:
         if "float8" in dtype or dtype == "bfloat16":
             import ml_dtypes  # noqa: F401  (teaches numpy these names)

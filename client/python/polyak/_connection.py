@@ -1,5 +1,7 @@
 """The evaluator's side."""
 
+import collections
+import contextlib
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +13,7 @@ from ._client import Client
 from ._errors import InvalidError, warn
 from ._native import lib
 from ._rules import Readable, readable_text
-from ._versions import Size, Version
+from ._versions import Size, Staging, Version
 
 
 def _names(run: str, average: Readable) -> tuple[bytes, bytes]:
@@ -37,6 +39,8 @@ class Connection:
         # By run, average and step: the timeline of the last few versions, which their scores belong to.
         self._timelines: dict[tuple[bytes, bytes, int], int] = {}
         self._warned_lost = 0
+        # At most one, which a load takes out while it uses it.
+        self._staging: collections.deque[Staging] = collections.deque(maxlen=1)
         weakref.finalize(self, self._client.close_later).atexit = False
 
     def __enter__(self) -> "Connection":
@@ -46,6 +50,7 @@ class Connection:
         self.close()
 
     def close(self) -> None:
+        self._staging.clear()
         self._client.close()
 
     def status(self) -> dict[str, Any]:
@@ -90,12 +95,19 @@ class Connection:
             del self._timelines[next(iter(self._timelines))]
         return version
 
-    def _fetch(self, run: str, average: Readable, options: _native.FetchOptions, as_torch: bool) -> Version:
+    def _fetch(
+        self,
+        run: str,
+        average: Readable,
+        options: _native.FetchOptions,
+        as_torch: bool,
+        staging: Staging | None = None,
+    ) -> Version:
         def work() -> Version:
             with _versions.opened(
                 lib.polyak_fetch, self._client.handle, *_names(run, average), options
             ) as handle:
-                return _versions.read(handle, as_torch)
+                return _versions.read(handle, as_torch, staging=staging)
 
         return self._remember(_names(run, average), self._client.call(work))
 
@@ -126,14 +138,23 @@ class Connection:
         min_step: int | None = None,
         timeout: float | None = None,
     ) -> int:
-        """Copies what `fetch` would give into a model, and returns its step."""
+        """Copies what `fetch` would give into a model, and returns its step.
+
+        The values go through a copy on the host, which the connection keeps for the next load.
+        """
+        earlier = None
+        with contextlib.suppress(IndexError):
+            earlier = self._staging.pop()
+        staging = Staging(earlier)
 
         def fetch(dtype: str | None, as_torch: bool) -> Version:
             return self._fetch(
-                run, average, _versions.fetch_options(dtype, min_step, timeout, step), as_torch
+                run, average, _versions.fetch_options(dtype, min_step, timeout, step), as_torch, staging
             )
 
-        return _versions.load_into(model, fetch, dtype)
+        loaded = _versions.load_into(model, fetch, dtype)
+        self._staging.append(staging)
+        return loaded
 
     def export(
         self,

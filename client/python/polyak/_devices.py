@@ -15,7 +15,10 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 def streamed_device(array: Array) -> Any:
     """The tensor's device if it is copied on a stream, else None."""
-    return array.device if is_torch(array) and array.device.type in STREAMED_TYPES else None
+    if not is_torch(array):
+        return None
+    # `device.type` builds a string each time, which costs more than all the rest.
+    return array.device if ("cpu" if array.is_cpu else array.device.type) in STREAMED_TYPES else None
 
 
 def _api(device: Any) -> Any:

@@ -15,6 +15,7 @@ from ._shards import Shard
 
 if TYPE_CHECKING:
     from ._modules import Place
+    from ._tree import Tree
 
 _REMEDY = "attach again; to keep the averages, fetch them first and pass them to set"
 
@@ -25,6 +26,7 @@ class Source:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.is_module = _arrays.is_module(model)
+        self._tree: Tree | None = None
         self.places: dict[str, Place] = {}  # by key of the module's state_dict
         if self.is_module:
             from . import _modules
@@ -42,10 +44,22 @@ class Source:
         from . import _modules
 
         model = _modules.unwrap(self.model)
-        entries = model.state_dict(keep_vars=True)
+        entries = self._state_dict(model)
         if entries.keys() != self.places.keys():
             self.places = {key: _modules.locate(model, key) for key in entries}
         return {self.places[key].name: value for key, value in entries.items()}
+
+    def _state_dict(self, model: Any) -> Any:
+        usable = self._tree is not None and self._tree.is_usable()
+        if self._tree and usable and (entries := self._tree.entries(model)):
+            return entries
+        entries = model.state_dict(keep_vars=True)
+        # Not at the first look, which for a load is the only one.
+        if usable or (self.places and not self._tree):
+            from ._tree import Tree
+
+            self._tree = Tree(model, entries)
+        return entries
 
     def local_tensors(self) -> dict[str, Array]:
         """The tensors, with this rank's shard in place of each DTensor."""

@@ -18,6 +18,8 @@ _WRAPPERS = {
     "SwapOnEval": "module",
 }
 _NORM_STATISTICS = ("running_mean", "running_var")
+_USUAL_CLASSES = (nn.Parameter, torch.Tensor)  # neither lazy nor wrappers
+_MARKS = frozenset(("ds_shape", "_is_flat_param", "_fsdp_flattened"))
 
 
 def _child(module: nn.Module, name: str) -> nn.Module | None:
@@ -89,11 +91,22 @@ def _is_wrapper(tensor: Any) -> bool:
 
 
 def has_storage(tensor: Any) -> bool:
+    if type(tensor) in _USUAL_CLASSES:
+        return tensor.layout is torch.strided
     return tensor.layout == torch.strided and not _is_wrapper(tensor) and not nn.parameter.is_lazy(tensor)
 
 
 def check_tensor(name: str, tensor: Any) -> None:
     """Refuses tensors whose values are not all here, as dense memory."""
+    # Each update checks each tensor. Nearly all have the usual class and no marks, and lie somewhere.
+    if (
+        type(tensor) in _USUAL_CLASSES
+        and _MARKS.isdisjoint(tensor.__dict__)
+        and tensor.layout is torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+        and tensor.untyped_storage().nbytes()
+    ):
+        return
     problem = None
     if nn.parameter.is_lazy(tensor):
         problem = "is not initialised yet; run a forward pass before attach"

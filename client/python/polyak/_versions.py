@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_void_p
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +63,28 @@ def opened(function: Callable[..., int], *arguments: Any) -> Iterator[c_void_p]:
         lib.polyak_version_free(handle)
 
 
-def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
+class Staging:
+    """Hands out the tensors that an earlier load went through, since fresh pages cost more than the copy."""
+
+    def __init__(self, earlier: "Staging | None") -> None:
+        self._spare = earlier._given if earlier else {}
+        self._given: dict[object, list[Array]] = {}
+
+    def empty(self, shape: Sequence[int], dtype: str, as_torch: bool) -> Array:
+        key = (tuple(shape), dtype, as_torch)
+        if not self._spare.get(key):
+            self._spare.clear()  # another model: never hold two
+        tensor = self._spare[key].pop() if self._spare else _arrays.empty(shape, dtype, as_torch)
+        self._given.setdefault(key, []).append(tensor)
+        return tensor
+
+
+def read(
+    handle: c_void_p,
+    as_torch: bool,
+    with_once: bool = True,
+    staging: Staging | None = None,
+) -> Version:
     tensors: dict[str, Array] = {}
     addresses = (c_void_p * lib.polyak_version_tensor_count(handle))()
     described = _native.Tensor()
@@ -75,7 +96,7 @@ def read(handle: c_void_p, as_torch: bool, with_once: bool = True) -> Version:
         if described.tied_to:
             tensors[name] = tensors[described.tied_to.decode()]
         else:
-            tensors[name] = _arrays.empty(
+            tensors[name] = (staging or _arrays).empty(
                 described.shape[: described.ndim], described.dtype.decode(), as_torch
             )
             addresses[index] = _arrays.address(tensors[name])

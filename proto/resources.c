@@ -1,4 +1,4 @@
-#include "daemon/system/resources.h"
+#include "proto/resources.h"
 
 #include <limits.h>
 #include <stdbool.h>
