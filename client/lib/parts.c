@@ -236,14 +236,14 @@ static enum status meet(struct parts *parts, const struct query *query, struct p
     struct patience overall = patience_start(patience->timeout_ms, patience->interrupted);
     uint64_t hoped_ms = host_now_ms();
     struct round round = {0};
-    for (int64_t ahead = 0, last_high = NO_STEP;; last_high = round.high) {
+    for (int64_t ahead = 0, highest = NO_STEP;; highest = round.high > highest ? round.high : highest) {
         patience_renew(patience);
         TRY(try_round(parts, query, ahead, &round, patience, err));
         enum status status = lead->held ? check_complete(parts, err) : STATUS_NOT_FOUND;
         if (status != STATUS_NOT_FOUND || round.cause.status == STATUS_OK)
             return status;
         parts_release(parts, false);
-        if (round.hopeful || round.high > last_high)
+        if (round.hopeful || round.high > highest)
             hoped_ms = host_now_ms();
         status = error_set(err, STATUS_NO_VALUE, "the parts of run '%s' have no step of '%s' in common: %s",
                            query->run, query->average, round.cause.message);

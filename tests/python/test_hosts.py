@@ -65,26 +65,28 @@ def train_on_two_hosts(rank, folder):
             seen.extend(reader.watch("job", "ema"))
 
     watcher = threading.Thread(target=watch)
-    with Reference(model, network()) as reference:
-        with polyak.attach(model, RULES, name="job", endpoint=sidecar, optimizer=optimizer) as run:
-            if rank == 1:
-                watcher.start()
-            for step in range(1, 31):
-                train_step(model, optimizer, step, rank)
-                run.update()
-                reference.update()
-                expected[step] = reference["ema"]
-                if step == 1 and rank == 1:
-                    wait_until(lambda: seen, "the watcher")
-            run.export("swa", folder / "ranks.safetensors")
-            if rank == 1:
-                flags = [word for endpoint in endpoints for word in ("--endpoint", endpoint)]
-                done = cli("fetch", "job", "swa", "-o", folder / "files", "--shard-size", "300", *flags)
-                assert done.returncode == 0, done.stderr
-                files = list((folder / "files").glob("*.safetensors"))
-                assert len(files) > 1
-                assert_same({k: v for file in files for k, v in load_file(file).items()}, reference["swa"])
-                assert_same(load_file(folder / "ranks.safetensors"), reference["swa"])
+    with (
+        Reference(model, network()) as reference,
+        polyak.attach(model, RULES, name="job", endpoint=sidecar, optimizer=optimizer) as run,
+    ):
+        if rank == 1:
+            watcher.start()
+        for step in range(1, 31):
+            train_step(model, optimizer, step, rank)
+            run.update()
+            reference.update()
+            expected[step] = reference["ema"]
+            if step == 1 and rank == 1:
+                wait_until(lambda: seen, "the watcher")
+        run.export("swa", folder / "ranks.safetensors")
+        if rank == 1:
+            flags = [word for endpoint in endpoints for word in ("--endpoint", endpoint)]
+            done = cli("fetch", "job", "swa", "-o", folder / "files", "--shard-size", "300", *flags)
+            assert done.returncode == 0, done.stderr
+            files = list((folder / "files").glob("*.safetensors"))
+            assert len(files) > 1
+            assert_same({k: v for file in files for k, v in load_file(file).items()}, reference["swa"])
+            assert_same(load_file(folder / "ranks.safetensors"), reference["swa"])
     if rank == 1:
         watcher.join()
         assert len(seen) > 1 and seen[-1].step == 30

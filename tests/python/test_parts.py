@@ -104,9 +104,11 @@ def test_a_missing_endpoint_is_an_error_and_leaves_no_file(part, daemon, start_d
     assert done.returncode == 1 and not (temp / "out").exists()
     assert fetch([other.tcp, daemon.ipc, daemon.ipc])[1].tolist() == values.tolist()
     other.kill()
-    with polyak.connect([daemon.ipc, other.tcp], timeout=0.3) as reader:
-        with pytest.raises(polyak.TimeoutError, match=other.tcp):
-            reader.fetch("job", "a")
+    with (
+        polyak.connect([daemon.ipc, other.tcp], timeout=0.3) as reader,
+        pytest.raises(polyak.TimeoutError, match=other.tcp),
+    ):
+        reader.fetch("job", "a")
     for wrong in ([], [daemon.ipc, 5]):
         with pytest.raises(polyak.InvalidError, match="endpoint"):
             polyak.connect(wrong)

@@ -28,9 +28,7 @@ class Part:
 
     def offer(self, whole, step):
         client = self.client
-        client.call(
-            section(np.ascontiguousarray(whole[self.box]).ravel()), push={"timeline": client.timeline}
-        )
+        client.push(section(np.ascontiguousarray(whole[self.box]).ravel()))
         commit = client.commit_of(step)
         commit["schedule"]["cohort"] = self.cohort
         client.call(commit=commit)
