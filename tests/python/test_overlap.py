@@ -330,3 +330,30 @@ def test_the_optimizer_is_its_own_again_after_close(overlapping, gate):
 def test_something_that_is_no_optimizer_is_refused():
     with pytest.raises(polyak.InvalidError, match="optimizer must be"):
         polyak.attach(network(), RULES, optimizer="adam")
+
+
+def test_a_loop_that_repeats_its_step_overlaps_too(attach):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = attach(model, {"latest": polyak.Latest()}, optimizer=optimizer)
+    for step in (1, 2):
+        optimizer.step()
+        run.update(step)
+        run.update(step)
+    assert overlap_mode(run) == "overlap"
+
+
+@pytest.mark.parametrize("view", [torch.t, torch.conj, torch._neg_view, torch.clone])
+def test_a_tensor_that_changes_its_form_in_place_is_sent_as_it_is_now(attach, view):
+    model = nn.Linear(4, 4, dtype=torch.complex64)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = attach(model, {"latest": polyak.Latest()}, optimizer=optimizer)
+    for step in range(4):
+        optimizer.step()
+        if step == 3:
+            model.weight.data = view(model.weight.data)
+        run.update()
+    assert overlap_mode(run) == "overlap"
+    assert torch.equal(
+        run.fetch("latest").tensors["weight"], model.weight.detach().resolve_conj().resolve_neg()
+    )

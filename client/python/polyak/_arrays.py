@@ -6,6 +6,7 @@ torch is optional and slow to import, so it is imported only once there is a tor
 import ctypes
 import importlib.util
 import mmap
+import operator
 import sys
 from collections.abc import Sequence
 from ctypes import c_int64, c_uint64, c_void_p
@@ -18,6 +19,7 @@ from ._errors import InvalidError
 
 Array = Any  # torch.Tensor or numpy.ndarray
 _tensor_class: type | None = None
+_DTYPE = operator.attrgetter("dtype")
 _libc = ctypes.CDLL(None)
 
 
@@ -96,6 +98,20 @@ def identity(array: Array) -> object:
     return (device, place, array.dtype, tuple(array.shape), byte_strides(array)) if place else id(array)
 
 
+def outline(arrays: Sequence[Any]) -> object:
+    """Equal as long as every tensor lies at the same place in the same form; None if that is not cheap to
+    tell. Each of its loops runs in C."""
+    torch = loaded_torch()
+    if not torch or not set(map(type, arrays)) <= {torch.Tensor, torch.nn.Parameter}:
+        return None
+    kind = torch.Tensor
+    try:
+        facts = (kind.data_ptr, kind.size, kind.stride, kind.is_conj, kind.is_neg, _DTYPE)
+        return [list(map(fact, arrays)) for fact in facts]
+    except RuntimeError:  # sparse or nested
+        return None
+
+
 def _span(array: Array) -> tuple[int, int]:
     if is_plain(array) or not array.nbytes:
         return address(array), array.nbytes
@@ -104,16 +120,15 @@ def _span(array: Array) -> tuple[int, int]:
 
 
 class Spans:
-    """The memory under some host tensors, to checksum."""
+    """The memory under some host tensors, to checksum while the caller holds them."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
-        self._arrays = arrays
         spans = [_span(array) for array in arrays]
         self._addresses = _native.array(c_void_p, [start for start, _ in spans])
         self._sizes = _native.array(c_uint64, [size for _, size in spans])
 
     def digest(self, sampled: bool = False) -> int:
-        return int(_native.lib.polyak_digest(self._addresses, self._sizes, len(self._arrays), sampled))
+        return int(_native.lib.polyak_digest(self._addresses, self._sizes, len(self._sizes), sampled))
 
 
 def _ask_for_huge_pages(start: int, size: int) -> None:

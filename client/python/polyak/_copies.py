@@ -76,8 +76,10 @@ class HostCopy:
     values from before `update` returned, since `.data` writes leave the counters alone; and a second read of
     every value, which shows that the slot holds what the model held at one instant."""
 
-    def __init__(self, slot: Slot, early: dict[int, Array], late: dict[int, Array]) -> None:
-        self._slot, self._early, self._late = slot, early, late
+    def __init__(
+        self, slot: Slot, early: dict[int, Array], late: dict[int, Array], late_spans: _arrays.Spans
+    ) -> None:
+        self._slot, self._early, self._late, self._spans = slot, early, late, late_spans
         self._finished = Latch()
 
     def _copy(self, tensors: dict[int, Array]) -> None:
@@ -102,7 +104,6 @@ class HostCopy:
 
     def start(self) -> None:
         self._copy(self._early)
-        self._spans = _arrays.Spans(list(self._late.values()))
         self._before = self._marks()
 
     def release(self) -> None:

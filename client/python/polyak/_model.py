@@ -165,6 +165,7 @@ class Model:
     def __init__(self, model: Any, policy: Policy) -> None:
         self.source = Source(model)
         self._policy = policy
+        self._outline: object = None  # of the tensors that were checked last
         self.entries: list[Entry] = []
         self._frozen: list[str] = []  # not averaged, only because they have no requires_grad
         found = self.source.entries()
@@ -241,6 +242,7 @@ class Model:
         kept = [index for index, entry in enumerate(self.entries) if entry.name in names]
         moved = {index: position for position, index in enumerate(kept)}
         part = copy.copy(self)
+        part._outline = None
         part.entries = [replace(self.entries[i], owner=moved[self.entries[i].owner]) for i in kept]
         part.elsewhere = {entry.name for entry in self.entries if entry.name not in names}
         return part
@@ -250,6 +252,10 @@ class Model:
 
     def lookup(self) -> list[Array]:
         """The live tensors, one for each entry. Raises if the model is no longer the one from attach."""
+        return self.look()[0]
+
+    def look(self) -> tuple[list[Array], object]:
+        """The same, and their outline: one object for as long as they lie as they did, or None."""
         found = self.source.entries()
         if found.keys() != self._known:
             self._check_names(found)
@@ -260,6 +266,14 @@ class Model:
                     f"or with roles={{{name!r}: 'average'}}"
                 )
         live = [_shards.local(found[e.name]) if e.shard else found[e.name] for e in self.entries]
+        checked, outline = self._outline, _arrays.outline(live)
+        if outline is not None and outline == checked:
+            return live, checked
+        self._check_tensors(live)
+        self._outline = outline
+        return live, outline
+
+    def _check_tensors(self, live: list[Any]) -> None:
         for entry, tensor in zip(self.entries, live, strict=True):
             if not _arrays.is_array(tensor) or tensor.dtype != entry.dtype or tensor.shape != entry.shape:
                 raise MismatchError(_describe_change(entry, tensor))
@@ -268,7 +282,6 @@ class Model:
             if owner is not tensor and _arrays.identity(owner) != _arrays.identity(tensor):
                 tied = self.entries[entry.owner].name
                 raise MismatchError(f"tensor {entry.name!r} is no longer tied to {tied!r}; {_REMEDY}")
-        return live
 
     def _check_names(self, found: dict[str, Any]) -> None:
         if gone := [entry.name for entry in self.entries if entry.name not in found]:

@@ -87,6 +87,11 @@ class Overlap:
     def turn_off(self, reason: str) -> None:
         self.on, self._probing, self._probe, self.reason = False, False, None, reason
 
+    def outline(self) -> object:
+        """Equal as long as `candidates` would choose alike among the same tensors."""
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        return self.on, self._probing, [list(map(id, group["params"])) for group in groups]
+
     def candidates(self, live: dict[int, Array]) -> dict[int, Array]:
         """Those of the tensors that could be copied late: the ones that the optimizers write."""
         if not self.on and not self._probing:
@@ -111,16 +116,16 @@ class Overlap:
         """For when Polyak itself, or a load, is about to write to the model."""
         self._probe = None
 
-    def _end_probe(self, reason_if_changed: str) -> bool:
-        probe, self._probe = self._probe, None
-        if probe and digest(probe[0]) != probe[1]:
+    def _check_probe(self, reason_if_changed: str) -> bool:
+        """Whether a probe is open, and its weights have stood still."""
+        if (probe := self._probe) and digest(probe[0]) != probe[1]:
             self.turn_off(reason_if_changed)
-            return False
-        return probe is not None
+        return self._probe is not None
 
     def before_update(self) -> None:
-        # A probe that is still open saw no step. If the weights stood still, a GradScaler skipped it.
-        self._end_probe("the weights changed, but the optimizer's step hook did not fire")
+        # A probe that is still open saw no step. If the weights stood still, a GradScaler skipped it, or the
+        # caller repeats its step for each micro-batch.
+        self._check_probe("the weights changed, but the optimizer's step hook did not fire")
 
     def _fence(self) -> None:
         if os.getpid() != self._pid:
@@ -130,10 +135,10 @@ class Overlap:
             copy.fence()
         self.on_stall(time.perf_counter() - started)
         self.copies = ()
-        if self._end_probe(
+        if self._check_probe(
             "something other than the optimizer writes to the weights between update and the next step"
         ):
-            self.on, self._probing = True, False
+            self.on, self._probing, self._probe = True, False, None
             self.reason = "a full step showed that only the optimizer writes to the weights"
 
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -16,12 +16,13 @@ from . import _arrays, _native
 from ._arrays import Array
 from ._client import Client, Job
 from ._copies import Copy, DeviceCopy, HostCopy, Slot
-from ._devices import Devices, settle, streamed_device
+from ._devices import Devices, settle
 from ._errors import Error, MismatchError, NonFiniteError, warn
 from ._meters import Recorder
 from ._model import Model
 from ._native import lib
 from ._overlap import Overlap
+from ._route import Route
 
 T = TypeVar("T")
 _RACE = "something other than the optimizer wrote to the weights during a copy"
@@ -44,6 +45,7 @@ class Writer:
         # Until the first snapshot, the user may still load other weights into the model.
         self._once_is_final = not self._once
         self._slots: dict[int, Slot] = {}
+        self._route: Route | None = None
         self._last: Job[None] | None = None
         self._warnings: collections.deque[str] = collections.deque(maxlen=100)
 
@@ -154,35 +156,36 @@ class Writer:
 
     def _copy(self, slot: Slot, streams: dict[Any, Any], job: Job[None] | None) -> bool:
         """Fills the slot, and tells whether the weights stood still meanwhile."""
-        live = self.model.lookup()
+        live, outline = self.model.look()
         tensors = {index: _arrays.alias(live[index]) for index in self._sent}
-        still = {index: t for index, t in tensors.items() if not self.model.entries[index].written_in_forward}
-        candidates = self.overlap.candidates(still) if job else {}
-        late = candidates if self.overlap.on else {}
-        copies = self._plan(slot, tensors, late, streams)
+        overlap, route = self.overlap if job else None, self._route
+        if not route or not route.still_holds(outline, overlap):
+            route = self._route = Route(self.model, tensors, outline, overlap)
+        copies = self._plan(slot, tensors, route, streams)
         with contextlib.ExitStack() as stack:
             for copy in copies:
                 stack.callback(copy.end)
             for copy in copies:
                 copy.start()
-            if job and late:
+            if job and route.overlaps:
                 self.overlap.copies = copies
                 job.released.set()
             results = [copy.finish() for copy in copies]
-        if job and not late:
-            self.overlap.begin_probe(list(candidates.values()))
+        if job and not route.overlaps:
+            self.overlap.begin_probe([tensors[index] for index in route.candidates])
         return all(results)
 
     def _plan(
-        self, slot: Slot, tensors: dict[int, Array], late: dict[int, Array], streams: dict[Any, Any]
+        self, slot: Slot, tensors: dict[int, Array], route: Route, streams: dict[Any, Any]
     ) -> list[Copy]:
-        groups: dict[Any, tuple[dict[int, Array], dict[int, Array]]] = {}
-        for index, tensor in tensors.items():
-            groups.setdefault(streamed_device(tensor), ({}, {}))[index in late][index] = tensor
-        copies: list[Copy] = [HostCopy(slot, *groups.pop(None))] if None in groups else []
-        for device, (early, later) in groups.items():
-            self.devices.pin(slot, device)
-            copies.append(DeviceCopy(slot, early, later, *self.devices.streams(device, streams)))
+        copies: list[Copy] = []
+        for device, indices in route.groups.items():
+            early, late = ({index: tensors[index] for index in group} for group in indices)
+            if device is None:
+                copies.insert(0, HostCopy(slot, early, late, route.late_spans))
+            else:
+                self.devices.pin(slot, device)
+                copies.append(DeviceCopy(slot, early, late, *self.devices.streams(device, streams)))
         return copies
 
     def _must_send_once(self) -> bool:
@@ -208,7 +211,8 @@ class Writer:
         live = self.model.lookup() if self._once_digests else []
         settle(live)
         for index, digest in zip(self._once, self._once_digests, strict=False):
-            if _arrays.Spans([_arrays.plain(live[index])]).digest() == digest:
+            values = _arrays.plain(live[index])
+            if _arrays.Spans([values]).digest() == digest:
                 continue
             if not self._once_is_final:
                 self.send_once()
