@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import intervals, latency, matrix, overheads, reads, scale, training, updates
+from . import intervals, latency, matrix, overheads, reads, scale, sharding, training, updates
 
 SECTIONS = {
     "updates": updates.measure,
@@ -16,5 +16,6 @@ SECTIONS = {
     "training": training.measure,
     "intervals": intervals.measure,
     "overheads": overheads.measure,
+    "ranks": sharding.measure,
     "scale": scale.measure,
 }

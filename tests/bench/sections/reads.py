@@ -77,6 +77,7 @@ def measure(size):
                     lambda: receive(np.empty(model_bytes, np.uint8))
                 ),
                 "TCP `fetch`": of_a_new_step(run, plain.fetch),
+                "TCP `load_into`": of_a_new_step(run, plain.load_into, evaluated),
                 "Encrypted TCP `fetch`": of_a_new_step(secret, encrypted.fetch),
             }
             ms = interleave(contenders, size)
