@@ -19,7 +19,6 @@ daemon_lib = static_library(
     'average/pass.c',
     'average/recovery.c',
     'average/state.c',
-    'average/weight.c',
     'kernels/dispatch.c',
     'kernels/plain.c',
     'lifetime.c',

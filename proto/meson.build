@@ -52,6 +52,7 @@ proto_lib = static_library(
     'tensor_file.c',
     'tensor_files.c',
     'text.c',
+    'weight.c',
     'wire.c',
   ),
   messages,

@@ -1,5 +1,5 @@
 /* The schedule, and the ledger around it. */
-#include "daemon/average/weight.h"
+#include "proto/weight.h"
 #include "tests/unit/support.h"
 
 static struct averages averages;

@@ -1,4 +1,4 @@
-#include "daemon/average/weight.h"
+#include "proto/weight.h"
 #include "tests/unit/support.h"
 
 #define BILLION INT64_C(1000000000)

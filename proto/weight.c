@@ -1,4 +1,4 @@
-#include "daemon/average/weight.h"
+#include "proto/weight.h"
 
 #include <math.h>
 
