@@ -30,6 +30,7 @@ client_lib = static_library(
     'lib/verify.c',
     'lib/version.c',
     'lib/version_daemon.c',
+    'lib/version_files.c',
     'lib/version_folder.c',
     'lib/version_read.c',
     'lib/version_whole.c',
@@ -55,6 +56,7 @@ polyak = executable(
   'polyak',
   files(
     'cli/arguments.c',
+    'cli/average.c',
     'cli/boards.c',
     'cli/fetch.c',
     'cli/history.c',

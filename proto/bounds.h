@@ -61,6 +61,10 @@
 #define MAX_OPEN_KEPT_FILES 4096
 #define MAX_PULLS_PER_READ 32
 
+/* Checkpoints in one average of files, and the shards of each. */
+#define MAX_SOUP_CHECKPOINTS 4096
+#define MAX_MODEL_FILES 16384
+
 /* safetensors' own limit. */
 #define MAX_HEADER_BYTES 100000000
 #define MAX_LOG_FILE_BYTES (INT64_C(1) << 30)

@@ -36,30 +36,33 @@ static inline uint16_t bf16_from_float(float value)
     return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
+/* Without a branch, so that loops over float16 are vectorized. */
+static inline uint32_t bits_choose(bool first, uint32_t a, uint32_t b)
+{
+    return b ^ ((a ^ b) & -(uint32_t)first);
+}
+
 static inline float f16_to_float(uint16_t half)
 {
     uint32_t sign = (half & 0x8000U) << 16;
-    uint32_t magnitude = half & 0x7fffU;
-    if (magnitude < 0x400)
-        return float_from_bits(sign | float_bits((float)magnitude * 0x1p-24F));
-    if (magnitude < 0x7c00)
-        return float_from_bits(sign | ((magnitude << 13) + ((127U - 15) << 23)));
-    return float_from_bits(sign | 0x7f800000 | magnitude << 13 | (magnitude > 0x7c00 ? 0x400000 : 0));
+    int32_t magnitude = half & 0x7fff;
+    uint32_t subnormal = float_bits((float)magnitude * 0x1p-24F);
+    uint32_t normal = (magnitude << 13) + ((127U - 15) << 23);
+    uint32_t special =
+        bits_choose(magnitude >= 0x7c00, 0x7f800000, 0) | bits_choose(magnitude > 0x7c00, 0x400000, 0);
+    return float_from_bits(sign | special | bits_choose(magnitude < 0x400, subnormal, normal));
 }
 
 static inline uint16_t f16_from_float(float value)
 {
     uint32_t sign = float_bits(value) >> 16 & 0x8000;
     uint32_t magnitude = float_bits(value) & 0x7fffffff;
-    if (magnitude > 0x7f800000)
-        return (uint16_t)(sign | 0x7e00 | (magnitude >> 13 & 0x3ff));
-    if (magnitude >= float_bits(65520.0F))
-        return (uint16_t)(sign | 0x7c00);
     /* Next to 0.5 floats are 2^-24 apart, as float16's subnormals are, so the sum does the rounding. */
-    if (magnitude < float_bits(0x1p-14F))
-        return (uint16_t)(sign | (float_bits(float_from_bits(magnitude) + 0.5F) - float_bits(0.5F)));
-    magnitude -= (127U - 15) << 23;
-    return (uint16_t)(sign | (magnitude + 0xfff + (magnitude >> 13 & 1)) >> 13);
+    uint32_t subnormal = float_bits(float_from_bits(magnitude) + 0.5F) - float_bits(0.5F);
+    uint32_t normal = (magnitude - ((127U - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    uint32_t special = bits_choose(magnitude > 0x7f800000, 0x7e00 | (magnitude >> 13 & 0x3ff), 0x7c00);
+    uint32_t finite = bits_choose(magnitude < float_bits(0x1p-14F), subnormal, normal);
+    return (uint16_t)(sign | bits_choose(magnitude >= float_bits(65520.0F), special, finite));
 }
 
 /* Value `index` of an array of floats, exactly. The array need not be aligned. */

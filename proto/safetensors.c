@@ -146,6 +146,32 @@ static enum status read_entries(struct safetensors *parsed, uint64_t data_offset
     return STATUS_OK;
 }
 
+#define CONVERT                                                                                              \
+    ", not safetensors; convert its state dict with safetensors.torch.save_file(torch.load(PATH, "           \
+    "weights_only=True), NEW_PATH)"
+
+enum status safetensors_refuse_foreign(const void *file, size_t file_bytes, struct error *err)
+{
+    static const struct {
+        const char *start, *kind;
+    } kinds[] = {
+        {"PK\3\4", "a zip archive such as torch.save writes" CONVERT},
+        {"\x80\2", "a pickle" CONVERT},
+        {"\x80\3", "a pickle" CONVERT},
+        {"\x80\4", "a pickle" CONVERT},
+        {"\x80\5", "a pickle" CONVERT},
+        {"GGUF", "GGUF, not safetensors; use the checkpoint that it was made from"},
+        {"version https://git-lfs", "a Git LFS pointer; get the file itself with 'git lfs pull'"},
+    };
+    /* A header's length may begin with the same bytes as a pickle. */
+    if (file_bytes > LENGTH_BYTES && ((const char *)file)[LENGTH_BYTES] == '{')
+        return STATUS_OK;
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (file_bytes >= strlen(kinds[i].start) && memcmp(file, kinds[i].start, strlen(kinds[i].start)) == 0)
+            return error_set(err, STATUS_INVALID, "it is %s", kinds[i].kind);
+    return STATUS_OK;
+}
+
 enum status safetensors_init(struct safetensors *parsed, const void *file, size_t file_bytes,
                              struct error *err)
 {
@@ -153,8 +179,10 @@ enum status safetensors_init(struct safetensors *parsed, const void *file, size_
     uint64_t length = UINT64_MAX;
     if (file_bytes >= LENGTH_BYTES)
         memcpy(&length, file, LENGTH_BYTES);
-    if (length > MAX_HEADER_BYTES || length > file_bytes - LENGTH_BYTES)
+    if (length > MAX_HEADER_BYTES || length > file_bytes - LENGTH_BYTES) {
+        TRY(safetensors_refuse_foreign(file, file_bytes, err));
         return error_set(err, STATUS_INVALID, "it is no safetensors file, or is cut short in its header");
+    }
     static const char complaint[] = "its header is no JSON object with distinct names";
     TRY(jsonx_parse((const char *)file + LENGTH_BYTES, length, JSON_REJECT_DUPLICATES, complaint,
                     &parsed->root, err));

@@ -31,3 +31,6 @@ struct safetensors {
 enum status safetensors_init(struct safetensors *parsed, const void *file, size_t file_bytes,
                              struct error *err);
 void safetensors_fini(struct safetensors *parsed);
+
+/* Fails, with the remedy, if a file begins as one of the kinds that get mistaken for safetensors. */
+enum status safetensors_refuse_foreign(const void *file, size_t file_bytes, struct error *err);

@@ -10,6 +10,7 @@ struct source_entry {
     enum dtype dtype;
     const char *memory; /* or else at `offset` in the source's file */
     uint64_t offset;
+    size_t file; /* which one, where there are several */
 };
 
 struct source {

@@ -8,9 +8,11 @@
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #define DIGITS "[0-9][0-9][0-9][0-9][0-9]"
+#define SHARD_PATTERN "model-" DIGITS "-of-" DIGITS ".safetensors"
 
 /* The end of the tensors that share a file with `first`. */
 static size_t file_end(const struct layout *layout, const struct placement *placement, uint64_t max_bytes,
@@ -98,6 +100,11 @@ enum status tensor_files_put(const struct tensor_files *files, uint64_t offset, 
     return STATUS_OK;
 }
 
+bool tensor_files_would_replace(const char *name)
+{
+    return strcmp(name, INDEX_NAME) == 0 || fnmatch(SHARD_PATTERN, name, 0) == 0;
+}
+
 /* Those of a set with another number of files. */
 static void remove_earlier(const struct tensor_files *files)
 {
@@ -105,8 +112,7 @@ static void remove_earlier(const struct tensor_files *files)
     snprintf(own, sizeof own, "*-of-%05zu.safetensors", files->count);
     DIR *folder = opendir(files->folder.chars);
     for (const struct dirent *entry; folder && (entry = readdir(folder));)
-        if (fnmatch("model-" DIGITS "-of-" DIGITS ".safetensors", entry->d_name, 0) == 0 &&
-            fnmatch(own, entry->d_name, 0) != 0)
+        if (fnmatch(SHARD_PATTERN, entry->d_name, 0) == 0 && fnmatch(own, entry->d_name, 0) != 0)
             unlinkat(dirfd(folder), entry->d_name, 0);
     if (folder)
         closedir(folder);

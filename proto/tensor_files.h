@@ -24,3 +24,6 @@ enum status tensor_files_put(const struct tensor_files *files, uint64_t offset, 
 /* Replaces the folder's earlier set. The index goes first and comes last, so no loader finds a mix. */
 enum status tensor_files_publish(struct tensor_files *files, struct error *err);
 void tensor_files_fini(struct tensor_files *files);
+
+/* Whether publishing replaces or removes a file of this name in the folder. */
+bool tensor_files_would_replace(const char *name);

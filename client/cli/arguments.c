@@ -1,5 +1,7 @@
 #include "client/cli/cli.h"
 
+#include "client/cli/progress.h"
+#include "proto/dtype.h"
 #include "proto/text.h"
 
 #include <math.h>
@@ -24,6 +26,8 @@ static const struct row {
     [FLAG_STATE_DIR] = {"--state-dir", NULL, "DIR", "read this state folder instead of asking a daemon"},
     [FLAG_SHARD_SIZE] = {"--shard-size", NULL, "SIZE",
                          "write a folder of files of this size, such as 5G, and their index"},
+    [FLAG_RULE] = {"--rule", NULL, "RULE",
+                   "such as 'EMA(0.8)' or poly_8, with each checkpoint as one step (default: the mean)"},
 };
 
 static void print_help(const struct command *command)
@@ -102,5 +106,29 @@ bool arguments_number(const struct invocation *call, enum flag flag, double low,
         return true;
     fail_usage(call->command, "%s must be a %snumber of at least %g, not '%s'", rows[flag].name,
                whole ? "whole " : "", low, text);
+    return false;
+}
+
+bool arguments_export(const struct invocation *call, struct progress *progress,
+                      struct polyak_fetch_options *options)
+{
+    enum dtype dtype;
+    struct error err;
+    *options = (struct polyak_fetch_options){
+        .size = sizeof *options,
+        .dtype = call->flags[FLAG_DTYPE],
+        .progress = progress_update,
+        .context = progress,
+        .shard_size = call->flags[FLAG_SHARD_SIZE],
+    };
+    if (!call->flags[FLAG_OUTPUT] || !*call->flags[FLAG_OUTPUT])
+        fail_usage(call->command, "%s needs -o FILE", call->command->name);
+    else if (dtype_parse_float(options->dtype, &dtype, &err) != STATUS_OK)
+        fail_usage(call->command, "%s", err.message);
+    else if (options->shard_size && !size_parse(options->shard_size, &(uint64_t){0}))
+        fail_usage(call->command, "--shard-size must be a size such as 500M or 5G, not '%s'",
+                   options->shard_size);
+    else
+        return true;
     return false;
 }

@@ -21,6 +21,7 @@ enum flag {
     FLAG_STEP,
     FLAG_STATE_DIR,
     FLAG_SHARD_SIZE,
+    FLAG_RULE,
     FLAG_COUNT,
 };
 
@@ -35,7 +36,7 @@ struct invocation {
     const char *flags[FLAG_COUNT];          /* NULL if not given; "" for a switch */
     const char *endpoints[MAX_DAEMONS + 1]; /* every --endpoint, then NULL */
     size_t endpoint_count;
-    struct polyak_client *client; /* for a command with CLIENT_FLAGS */
+    struct polyak_client *client; /* for a command with CLIENT_FLAGS, or that reads files */
 };
 
 struct command {
@@ -45,10 +46,11 @@ struct command {
     size_t min_operands, max_operands;
     unsigned flags;
     int (*run)(const struct invocation *call); /* gives the exit code */
+    bool reads_files;                          /* it gets a client without a daemon */
 };
 
 extern const struct command command_status, command_top, command_meters, command_fetch, command_history,
-    command_rm, command_keygen, command_verify;
+    command_average, command_rm, command_keygen, command_verify;
 
 /* main.c */
 /* Whether SIGINT or SIGTERM has come. */
@@ -60,6 +62,10 @@ int arguments_parse(struct invocation *call, int argc, char **argv);
 /* Reads a flag's number, or reports wrong usage. Leaves `value` alone if the flag was not given. */
 bool arguments_number(const struct invocation *call, enum flag flag, double low, double high, bool whole,
                       double *value);
+/* Reads the flags of a command that writes a version, or reports wrong usage. */
+struct progress;
+bool arguments_export(const struct invocation *call, struct progress *progress,
+                      struct polyak_fetch_options *options);
 
 /* output.c */
 /* Both print to stderr, and give the exit code. `command` may be NULL. */

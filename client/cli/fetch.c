@@ -1,7 +1,5 @@
 #include "client/cli/cli.h"
 #include "client/cli/progress.h"
-#include "proto/dtype.h"
-#include "proto/text.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -21,33 +19,19 @@ static int run(const struct invocation *call)
 {
     double min_step = 0;
     double step = 0;
-    enum dtype dtype;
-    struct error err;
-    if (!call->flags[FLAG_OUTPUT] || !*call->flags[FLAG_OUTPUT])
-        return fail_usage(call->command, "fetch needs -o FILE");
-    if (dtype_parse_float(call->flags[FLAG_DTYPE], &dtype, &err) != STATUS_OK)
-        return fail_usage(call->command, "%s", err.message);
-    if (!arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step) ||
+    struct progress progress = {0};
+    struct polyak_fetch_options options;
+    if (!arguments_export(call, &progress, &options) ||
+        !arguments_number(call, FLAG_MIN_STEP, 0, 0x1p53, true, &min_step) ||
         !arguments_number(call, FLAG_STEP, 0, 0x1p53, true, &step))
         return EXIT_USAGE;
-    if (call->flags[FLAG_SHARD_SIZE] && !size_parse(call->flags[FLAG_SHARD_SIZE], &(uint64_t){0}))
-        return fail_usage(call->command, "--shard-size must be a size such as 500M or 5G, not '%s'",
-                          call->flags[FLAG_SHARD_SIZE]);
     if (call->flags[FLAG_STEP] && call->flags[FLAG_MIN_STEP])
         return fail_usage(call->command, "give --step or --min-step, not both");
 
-    struct progress progress = {0};
-    struct polyak_fetch_options options = {
-        .size = sizeof options,
-        .dtype = call->flags[FLAG_DTYPE],
-        .wait = call->flags[FLAG_MIN_STEP] != NULL,
-        .min_step = (int64_t)min_step,
-        .progress = progress_update,
-        .context = &progress,
-        .kept = call->flags[FLAG_STEP] != NULL,
-        .step = (int64_t)step,
-        .shard_size = call->flags[FLAG_SHARD_SIZE],
-    };
+    options.wait = call->flags[FLAG_MIN_STEP] != NULL;
+    options.min_step = (int64_t)min_step;
+    options.kept = call->flags[FLAG_STEP] != NULL;
+    options.step = (int64_t)step;
     struct polyak_version *version;
     enum polyak_status status =
         polyak_fetch(call->client, call->operands[0], call->operands[1], &options, &version);

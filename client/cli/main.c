@@ -5,16 +5,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const struct command *const commands[] = {&command_status, &command_top,     &command_meters,
-                                                 &command_fetch,  &command_history, &command_rm,
-                                                 &command_keygen, &command_verify,  NULL};
+static const struct command *const commands[] = {
+    &command_status,  &command_top, &command_meters, &command_fetch,  &command_history,
+    &command_average, &command_rm,  &command_keygen, &command_verify, NULL};
 
 static struct polyak_client *volatile interruptible;
 static volatile sig_atomic_t caught_signal;
 
 static void print_help(FILE *out)
 {
-    fputs("Usage: polyak COMMAND [OPTION]...\nInspect polyakd's runs, and fetch their averages.\n\n", out);
+    fputs("Usage: polyak COMMAND [OPTION]...\nInspect polyakd's runs, fetch their averages, and average "
+          "checkpoints.\n\n",
+          out);
     for (const struct command *const *command = commands; *command; command++)
         fprintf(out, "  %-9s %s\n", (*command)->name, (*command)->summary);
     fputs("\n'polyak COMMAND --help' lists a command's options, and 'polyak --version' shows the version.\n",
@@ -39,6 +41,8 @@ static int run_with_client(struct invocation *call)
     double seconds = call->flags[FLAG_MIN_STEP] ? 60 : 10;
     if (!arguments_number(call, FLAG_TIMEOUT, 0.001, 1e9, false, &seconds))
         return EXIT_USAGE;
+    if (call->command->reads_files)
+        unsetenv("POLYAK_ENDPOINT");
     struct polyak_client_options options = {
         .size = sizeof options,
         .endpoint = call->endpoint_count == 1 ? call->endpoints[0] : NULL,
@@ -82,9 +86,8 @@ static int dispatch(int argc, char **argv)
             continue;
         struct invocation call = {.command = *command};
         int code = arguments_parse(&call, argc - 2, argv + 2);
-        return code >= 0                            ? code
-               : (*command)->flags & FLAG(ENDPOINT) ? run_with_client(&call)
-                                                    : (*command)->run(&call);
+        bool has_client = (*command)->flags & FLAG(ENDPOINT) || (*command)->reads_files;
+        return code >= 0 ? code : has_client ? run_with_client(&call) : (*command)->run(&call);
     }
     return fail_usage(NULL, "unknown command '%s'; options go after the command", argv[1]);
 }

@@ -305,6 +305,13 @@ struct polyak_version;
  * the run has an average of that very name. */
 enum polyak_status polyak_fetch(struct polyak_client *client, const char *run, const char *average,
                                 const struct polyak_fetch_options *options, struct polyak_version **version);
+/* Opens an average of checkpoints, and asks no daemon. A path is a safetensors file, an index of shards, or a
+ * folder with either. They are put in step order and are then the steps 1 to `count` of `rule`, which may be
+ * an item of the shorthand, or NULL for the plain mean. `json`, unless NULL, gets the "rule" and the ordered
+ * "checkpoints", each with its "path", "step" and "weight". Values are checked as they are read. */
+enum polyak_status polyak_average_files(struct polyak_client *client, const char *const *paths, size_t count,
+                                        const char *rule, const struct polyak_fetch_options *options,
+                                        struct polyak_version **version, char **json);
 void polyak_version_free(struct polyak_version *version);
 
 size_t polyak_version_tensor_count(const struct polyak_version *version);
@@ -328,7 +335,8 @@ uint64_t polyak_version_lost(const struct polyak_version *version);
 /* For a PostHoc, how far its weighting of the steps is from the one that was asked for, relative to that;
  * else NaN. */
 double polyak_version_fit_error(const struct polyak_version *version);
-/* A line that the user should see, or NULL: that the history cannot support a blend well. */
+/* A line that the user should see, or NULL: that the history cannot support a blend well, or that an
+ * average of files may not be what was meant. */
 const char *polyak_version_warning(const struct polyak_version *version);
 
 struct polyak_watch;

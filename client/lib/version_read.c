@@ -1,6 +1,6 @@
 /* A version's values, whole: into memory or into a file. */
 #include "client/lib/spread.h"
-#include "client/lib/version.h"
+#include "client/lib/version_files.h"
 #include "proto/finite.h"
 #include "proto/host.h"
 #include "proto/jsonx.h"
@@ -113,6 +113,9 @@ static json_t *metadata_of(const struct polyak_version *version)
     char step[24];
     char timeline[24];
     snprintf(step, sizeof step, "%" PRId64, version->label.step);
+    if (version_is_of_files(version))
+        return json_pack("{s:s, s:s, s:s}", "format", "pt", "polyak.rule", version->query.average,
+                         "polyak.checkpoints", step);
     snprintf(timeline, sizeof timeline, "%" PRIu64, version->label.timeline);
     json_t *metadata =
         json_pack("{s:s, s:s, s:s, s:s, s:s}", "format", "pt", "polyak.run", version->query.run,
@@ -169,6 +172,7 @@ enum status version_write_file(struct polyak_version *version, const char *path,
             "this writer has only a shard of tensor '%s' of run '%s'; export it through a client "
             "of its own",
             shard->name, version->query.run);
+    TRY(version_check_output(version, path, err));
     return with_retries(version, version->query.shard_bytes ? read_to_files : read_to_file, path, patience,
                         err);
 }
