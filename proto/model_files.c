@@ -43,8 +43,8 @@ static enum status parse_index(const char *text, size_t file_bytes, json_t **ind
         return error_set(err, STATUS_INVALID, "it has zero bytes, as UTF-16 does; save it as UTF-8");
     text += strncmp(text, mark, strlen(mark)) == 0 ? strlen(mark) : 0;
     TRY(jsonx_parse(text, strlen(text), JSON_REJECT_DUPLICATES,
-                    "it is no JSON in UTF-8, or has a name twice; 'python -m json.tool FILE' shows where the "
-                    "syntax is wrong",
+                    "it is no JSON in UTF-8; look for a missing bracket, a trailing comma, a comment, a NaN "
+                    "or a name twice",
                     index, err));
     if (json_object_size(json_object_get(*index, "weight_map")) == 0)
         return error_set(err, STATUS_INVALID, "it has no \"weight_map\" from tensors to files");

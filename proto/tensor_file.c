@@ -1,6 +1,7 @@
 #include "proto/tensor_file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -58,6 +59,7 @@ enum status tensor_writer_init_some(struct tensor_writer *writer, const char *pa
 {
     writer->pieces = (struct pieces){0};
     writer->first = choice.first;
+    writer->eager = false;
     writer->offsets = calloc(choice.end - choice.first + 1, sizeof *writer->offsets);
     struct stored_tensor *stored = calloc(choice.end - choice.first + 1, sizeof *stored);
     enum status status = draft_init(&writer->draft, path, err);
@@ -82,9 +84,14 @@ enum status tensor_writer_init(struct tensor_writer *writer, const char *path, c
 enum status tensor_writer_put(const struct tensor_writer *writer, uint64_t offset, const void *chunk,
                               size_t bytes, struct error *err)
 {
-    for (struct piece_cursor at = pieces_within(&writer->pieces, offset, offset + bytes); pieces_next(&at);)
+    bool wrote = false;
+    for (struct piece_cursor at = pieces_within(&writer->pieces, offset, offset + bytes); pieces_next(&at);
+         wrote = true)
         TRY(draft_write(&writer->draft, (const char *)chunk + (at.piece.offset - offset), at.piece.bytes,
                         writer->offsets[at.piece.tensor - writer->first] + at.piece.within, err));
+    /* Only a hint: the last fsync reports any failure. */
+    if (wrote && writer->eager)
+        sync_file_range(writer->draft.fd, 0, 0, SYNC_FILE_RANGE_WRITE);
     return STATUS_OK;
 }
 

@@ -10,6 +10,9 @@ struct tensor_writer {
     struct pieces pieces;
     uint64_t *offsets; /* in the file, by tensor from `first` */
     size_t first;
+    /* Set it to have the disk work between puts, and not only at the end. A put may then wait for the disk.
+     */
+    bool eager;
 };
 
 /* The tensors from `first` to before `end`. */

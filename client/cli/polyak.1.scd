@@ -2,7 +2,7 @@ polyak(1)
 
 # NAME
 
-polyak - inspect polyakd's runs, and fetch their averages
+polyak - inspect polyakd's runs, fetch their averages, and average checkpoints
 
 # SYNOPSIS
 
@@ -26,6 +26,12 @@ polyak - inspect polyakd's runs, and fetch their averages
 
 *history* _RUN_ [*--json*]
 	List the steps at which a run's averages were kept.
+
+*average* _CHECKPOINT_... *-o* _FILE_ [*--rule* _RULE_] [*--dtype* _DTYPE_]
+	Average existing checkpoints, without a daemon. Each is a safetensors file, a
+	model.safetensors.index.json, or a folder with that or model.safetensors. They
+	are put in step order, which is shown with their weights. Integers and bools
+	come from the last.
 
 *rm* _RUN_
 	Remove a run that has no writer, with its averages, checkpoints and history.
@@ -69,6 +75,11 @@ go to standard error.
 *--shard-size* _SIZE_
 	Make _FILE_ a folder, with files of at most this size, such as 5G, and
 	model.safetensors.index.json.
+
+*--rule* _RULE_
+	A rule such as 'EMA(0.8)', or an item of the shorthand such as poly\_8. Its
+	steps are the checkpoints, 1 to N, and not their training steps. The default
+	is the plain mean.
 
 *--min-step* _N_
 	Wait until the average has reached this step.

@@ -2,28 +2,29 @@
 #include "client/lib/version_files.h"
 
 #include "client/lib/spread.h"
+#include "proto/host.h"
 #include "proto/soup.h"
 #include "proto/text.h"
 
 #include <stdlib.h>
 
-/* Threads fill one window side by side, and look for an interrupt after each slice. */
+/* Threads fill one window while the caller has the other. They look for an interrupt after each slice. */
 #define WINDOW_BYTES (UINT64_C(8) << 20)
 #define SLICE_BYTES (UINT64_C(256) << 10)
 
 struct holding {
     struct soup soup;
-    char window[WINDOW_BYTES];
+    char windows[2][WINDOW_BYTES];
 };
 
 struct filling {
-    struct holding *holding;
-    const struct patience *patience;
-    uint64_t offset;
+    const struct mix *mix;
+    struct patience *patience;
+    char *window;
+    uint64_t offset, bytes;
     pthread_mutex_t lock;
     uint64_t failed_at; /* the earliest failure is the one to report, whichever thread is first */
-    enum status status;
-    struct error *err;
+    struct error err;
 };
 
 /* No daemon is waited for, so nothing times out. */
@@ -34,38 +35,58 @@ static enum status check_interrupt(void *context, struct error *err)
     return patience_check(&patience, "", "", err);
 }
 
-static void fill(void *context, uint64_t begin, uint64_t end)
+static void fill_range(void *context, uint64_t begin, uint64_t end)
 {
     struct filling *filling = context;
-    struct holding *holding = filling->holding;
     struct error err;
     enum status status = STATUS_OK;
     for (uint64_t at = begin; status == STATUS_OK && at < end; at += SLICE_BYTES) {
-        status = check_interrupt((void *)filling->patience, &err);
+        status = check_interrupt(filling->patience, &err);
         if (status == STATUS_OK)
-            status = mix_read(&holding->soup.mix, filling->offset + at, holding->window + at,
+            status = mix_read(filling->mix, filling->offset + at, filling->window + at,
                               end - at < SLICE_BYTES ? end - at : SLICE_BYTES, &err);
     }
     pthread_mutex_lock(&filling->lock);
     if (status != STATUS_OK && begin < filling->failed_at) {
         filling->failed_at = begin;
-        filling->status = status;
-        *filling->err = err;
+        filling->err = err;
     }
     pthread_mutex_unlock(&filling->lock);
+}
+
+static void *fill(void *context)
+{
+    struct filling *filling = context;
+    spread(filling->bytes, filling->bytes * (filling->mix->count + 1), fill_range, filling);
+    return NULL;
 }
 
 static enum status read_range(struct polyak_version *version, uint64_t offset, uint64_t bytes,
                               chunk_sink *sink, void *context, struct patience *patience, struct error *err)
 {
     struct holding *holding = version->own;
-    struct filling filling = {holding,    patience,  offset, PTHREAD_MUTEX_INITIALIZER,
-                              UINT64_MAX, STATUS_OK, err};
-    for (uint64_t end = offset + bytes; filling.offset < end; filling.offset += WINDOW_BYTES) {
-        uint64_t length = end - filling.offset < WINDOW_BYTES ? end - filling.offset : WINDOW_BYTES;
-        spread(length, length * (holding->soup.mix.count + 1), fill, &filling);
-        TRY(filling.status);
-        TRY(sink(context, filling.offset, holding->window, length, err));
+    struct filling next = {&holding->soup.mix,        patience,  NULL, offset, 0,
+                           PTHREAD_MUTEX_INITIALIZER, UINT64_MAX};
+    uint64_t end = offset + bytes;
+    for (size_t turn = 0; next.offset < end; turn++) {
+        const char *ready = next.window;
+        uint64_t ready_bytes = next.bytes;
+        next.window = holding->windows[turn % 2];
+        next.offset += ready_bytes;
+        next.bytes = end - next.offset < WINDOW_BYTES ? end - next.offset : WINDOW_BYTES;
+        pthread_t thread;
+        bool apart = ready && next.bytes > 0 && host_thread_start(&thread, "polyak-sum", fill, &next);
+        enum status status =
+            ready ? sink(context, next.offset - ready_bytes, ready, ready_bytes, err) : STATUS_OK;
+        if (apart)
+            pthread_join(thread, NULL);
+        else if (status == STATUS_OK)
+            fill(&next);
+        TRY(status);
+        if (next.failed_at != UINT64_MAX) {
+            *err = next.err;
+            return err->status;
+        }
     }
     TRY(check_interrupt(patience, err));
     return soup_check_unchanged(&holding->soup, err);

@@ -134,6 +134,8 @@ static enum status read_to_file(struct polyak_version *version, const void *path
     enum status status =
         tensor_writer_init(&writer, path, &version->table->layout, &version->placement,
                            version->query.want != POLYAK__WANT__STATE, metadata_of(version), err);
+    /* A reader that waits for its disk may lose a daemon's version. */
+    writer.eager = version_is_of_files(version);
     if (status == STATUS_OK)
         status = stream(version, write_chunk, &writer, patience, err);
     if (status == STATUS_OK)
@@ -154,6 +156,8 @@ static enum status read_to_files(struct polyak_version *version, const void *fol
     struct tensor_files files;
     enum status status = tensor_files_init(&files, folder, &version->table->layout, &version->placement,
                                            version->query.shard_bytes, metadata_of(version), err);
+    for (size_t i = 0; i < files.count; i++)
+        files.writers[i].eager = version_is_of_files(version);
     if (status == STATUS_OK)
         status = stream(version, write_chunk_to_files, &files, patience, err);
     if (status == STATUS_OK)
