@@ -184,7 +184,9 @@ static void check_ranges(struct polyak_client *client, const char *average, int6
     struct polyak_fetch_options options = {sizeof options, .kept = step > 0, .step = step};
     struct patience patience = patience_start(60000, NULL);
     struct polyak_version *version;
-    assert_done(polyak_fetch(client, "job", average, &options, &version));
+    struct query query;
+    assert_ok(query_init(&query, "job", average, &options, &(struct polyak_fetch_options){0}, &err));
+    assert_ok(version_open(client, &query, &version, &patience, &err));
     assert_int_equal(version->label.cohort, COHORT);
     assert_int_equal(version->table->layout.tensors[0].offset[0], VALUES);
     assert_true(isnan(polyak_version_fit_error(version)) && !polyak_version_warning(version));

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from . import intervals, latency, matrix, overheads, reads, scale, sharding, training, updates
+from . import intervals, latency, matrix, overheads, reads, scale, sharding, soups, training, updates
 
 SECTIONS = {
     "updates": updates.measure,
@@ -17,5 +17,6 @@ SECTIONS = {
     "intervals": intervals.measure,
     "overheads": overheads.measure,
     "ranks": sharding.measure,
+    "soups": soups.measure,
     "scale": scale.measure,
 }
