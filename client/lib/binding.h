@@ -73,4 +73,11 @@ enum polyak_status polyak_version_export_whole(struct polyak_version *lead, cons
 enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_values *values,
                                     const char *const *rules, size_t count, int64_t step);
 
+/* Writes tensors from memory as a safetensors file, atomically. `metadata` is keys and values in turn, and
+ * then NULL. Both take any thread, and need no client. */
+enum polyak_status polyak_scored_write(const char *path, const struct polyak_values *values,
+                                       const char *const *metadata);
+/* Checks a safetensors file's header and length, and gives its metadata as an object. */
+enum polyak_status polyak_scored_metadata(const char *path, char **json);
+
 #pragma GCC visibility pop
