@@ -22,6 +22,7 @@ client_lib = static_library(
     'lib/run_meters.c',
     'lib/run_restart.c',
     'lib/run_save.c',
+    'lib/scored.c',
     'lib/scores.c',
     'lib/sidecar.c',
     'lib/snapshot.c',
