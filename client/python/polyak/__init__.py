@@ -1,6 +1,6 @@
 """Weight averaging (EMA, SWA and more) in a daemon beside your training job.
 
-A trainer calls `attach`, and an evaluator `connect`.
+A trainer calls `attach`, and an evaluator `evaluate` or `connect`.
 """
 
 from ._accuracy import accuracy
@@ -23,10 +23,13 @@ from ._errors import (
     StepError,
     TimeoutError,
 )
+from ._evaluate import evaluate
 from ._meters import Meter
 from ._native import release as _release
 from ._rules import EMA, SWA, Cosine, Degree, Latest, Poly, PostHoc, PowerEMA, Rule, Window
 from ._run import Run
+from ._scoring import Evaluation, Scored
+from ._sweep import sweep
 from ._versions import Version
 
 __version__ = _release()
@@ -40,6 +43,7 @@ __all__ = [
     "DeniedError",
     "DisconnectedError",
     "Error",
+    "Evaluation",
     "FileError",
     "InUseError",
     "InvalidError",
@@ -56,6 +60,7 @@ __all__ = [
     "PowerEMA",
     "Rule",
     "Run",
+    "Scored",
     "Sidecar",
     "StepError",
     "TimeoutError",
@@ -64,4 +69,6 @@ __all__ = [
     "accuracy",
     "attach",
     "connect",
+    "evaluate",
+    "sweep",
 ]

@@ -74,11 +74,15 @@ class Connection:
         if not isinstance(values, Mapping):
             raise InvalidError(f"log takes a dict of names to values, not {values!r:.80}")
         key = (*_names(run, average), _native.step(step))
+        self._post(run, values, key[2], average, self._timelines.get(key, 0))
+
+    def _post(self, run: str, values: Mapping[str, Any], step: int, average: Readable, timeline: int) -> None:
+        names = _names(run, average)
         scores = _native.Scores(
-            run=key[0],
-            average=key[1],
-            step=key[2],
-            timeline=self._timelines.get(key, 0),
+            run=names[0],
+            average=names[1],
+            step=step,
+            timeline=timeline,
             names=_native.array(c_char_p, [_native.text(name, "a score's name") for name in values]),
             values=_native.array(c_double, [_meters.scalar(name, value) for name, value in values.items()]),
             count=len(values),

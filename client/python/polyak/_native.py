@@ -207,6 +207,8 @@ def _declare() -> None:
         "version_lost": [c_uint64, handle],
         "version_fit_error": [c_double, handle],
         "version_warning": [text, handle],
+        "scored_write": [status, text, POINTER(Values), POINTER(text)],
+        "scored_metadata": [status, text, out],
         "watch_new": [status, handle, text, text, POINTER(FetchOptions), out],
         "watch_next": [status, handle, out],
         "watch_free": [None, handle],
