@@ -68,6 +68,7 @@ static json_t *describe(const struct kept_facts *facts, const struct seal *seal)
     jsonx_put(&metadata, "polyak.origin", numeral(facts->origin));
     jsonx_put(&metadata, "polyak.folds", numeral(facts->folds));
     jsonx_put(&metadata, "polyak.lost", numeral(facts->lost));
+    jsonx_put(&metadata, "polyak.keep_every", numeral(facts->rule.keep.every));
     return metadata;
 }
 
@@ -201,6 +202,8 @@ enum status kept_file_init(struct kept_file *kept, const char *path, int64_t ste
         !read_number(kept, "polyak.lost", 0, &facts->lost) || facts->origin >= facts->step ||
         rule_parse(&facts->rule, text_of(kept, "polyak.rule"), err) != STATUS_OK)
         return damaged(path, "header", err);
+    /* It only serves a warning, so a file may lack it. */
+    read_number(kept, "polyak.keep_every", 0, &facts->rule.keep.every);
     if (step != NO_STEP && step != facts->step)
         return error_set(err, STATUS_INVALID, "'%s' holds step %" PRId64 "; give it back its name", path,
                          facts->step);

@@ -16,10 +16,15 @@
 /* Twice what one version in bfloat16 has. */
 #define POOR_ROUNDING 0x1p-7
 
+#define warn(recall, ...)                                                                                    \
+    (text_append((recall)->warning, sizeof(recall)->warning, "%s", *(recall)->warning ? "; " : ""),          \
+     text_append((recall)->warning, sizeof(recall)->warning, __VA_ARGS__))
+
 struct search {
     const struct recall_query *query;
     struct recall *recall;
-    struct history history; /* only the versions that the blend may draw on */
+    struct history history;  /* only the versions that the blend may draw on */
+    struct kept_facts added; /* of the last file */
 };
 
 static void keep_only(struct history *history, uint32_t mask)
@@ -104,8 +109,22 @@ static enum status add_file(struct search *search, const char *name, int64_t ste
         status = mix_add(&recall->mix, path.chars, &kept.file, &kept.seal, &holds, weight, err);
     if (status == STATUS_OK && step != NO_STEP && (uint64_t)kept.facts.lost > recall->lost)
         recall->lost = (uint64_t)kept.facts.lost;
+    if (status == STATUS_OK)
+        search->added = kept.facts;
     kept_file_fini(&kept);
     return status;
+}
+
+/* Whether a fold between the two was due to be kept. Folds that lie further apart than keep_every leave no
+ * hole. */
+static bool has_hole(const struct kept_facts *earlier, const struct kept_facts *later)
+{
+    int64_t every = later->rule.keep.every;
+    if (!every || later->step / every - earlier->step / every < 2)
+        return false;
+    int64_t folds = later->origin == earlier->origin ? later->folds - earlier->folds : 0;
+    int64_t stride = folds > 0 ? (later->step - earlier->step) / folds : later->rule.every;
+    return (later->step - stride) / every > earlier->step / every;
 }
 
 static enum status open_window(struct search *search, struct error *err)
@@ -113,7 +132,14 @@ static enum status open_window(struct search *search, struct error *err)
     size_t count = search->query->blend.count;
     for (size_t i = 1; i <= count; i++) {
         const struct history_entry *entry = &search->history.entries[search->history.count - i];
+        struct kept_facts later = search->added;
         TRY(add_file(search, entry->name, entry->step, 1 / (double)count, err));
+        if (i > 1 && !*search->recall->warning && has_hole(&search->added, &later))
+            warn(search->recall,
+                 "average '%s' has no version between steps %" PRId64 " and %" PRId64
+                 ", though its keep_every is %" PRId64 ", so this Window reaches further back than usual",
+                 search->query->averages->items[entry->average].name, entry->step, later.step,
+                 later.rule.keep.every);
     }
     return STATUS_OK;
 }
@@ -180,10 +206,6 @@ static enum status gather(struct candidates *all, const struct search *search, s
                          search->query->run, POSTHOC_MIN_GAMMA, search->recall->step);
     return STATUS_OK;
 }
-
-#define warn(recall, ...)                                                                                    \
-    (text_append((recall)->warning, sizeof(recall)->warning, "%s", *(recall)->warning ? "; " : ""),          \
-     text_append((recall)->warning, sizeof(recall)->warning, __VA_ARGS__))
 
 /* Profiles add up only if they begin together. The blend begins with the earliest of the newest versions. */
 static void drop_other_origins(struct candidates *all, const struct search *search)

@@ -2,6 +2,7 @@
 #include "daemon/system/log.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 
 /* A version on its way to the disk. */
@@ -84,6 +85,8 @@ static void errand_done(void *context)
     struct errand *errand = context;
     struct run *run = errand->run;
     run->archiving.survey = errand->survey;
+    if (errand->cuts && --run->archiving.cuts_out == 0)
+        run->archiving.waiting_since_ms = 0;
     errand->done(errand);
     if (!run->removed)
         run_advance(run);
@@ -94,6 +97,8 @@ void errand_submit(struct errand *errand, struct run *run)
 {
     errand->run = run;
     errand->job = (struct job){.work = errand_work, .done = errand_done, .context = errand, .lane_count = 1};
+    errand->cuts = run->archiving.cut.wanted;
+    run->archiving.cuts_out += errand->cuts;
     cut_take(&errand->cut, &run->archiving.cut);
     run->archiving.holds++;
     pool_submit(&run->server->history, &errand->job);
@@ -131,7 +136,56 @@ static bool has_risen(const struct keep *keep, int64_t from, int64_t to)
     return keep->every > 0 && to / keep->every > (from > 0 ? from : 0) / keep->every;
 }
 
-void archiving_note_writer(struct run *run, bool resumed)
+/* The clocks with which a run has come to this daemon, to compare with what is on disk. */
+struct audit {
+    struct errand errand;
+    struct ledger ledger;
+    uint32_t remade;
+};
+
+static uint64_t count_unkept(const struct audit *audit, size_t index, const struct rule *rule)
+{
+    const struct clock *clock = &audit->ledger.clocks[index];
+    int64_t origin = audit->ledger.schedule.origin[index];
+    int64_t newest = audit->errand.survey.newest[index];
+    int64_t from = newest > origin ? newest : origin > 0 ? origin : 0;
+    if (!rule->keep.every || clock->step <= from || clock->folds <= 0)
+        return 0;
+    /* A version needs a fold, and those may lie further apart than keep_every. */
+    int64_t due = clock->step / rule->keep.every - from / rule->keep.every;
+    double folds = (double)clock->folds * (double)(clock->step - from) / (double)(clock->step - origin);
+    due = folds < (double)due ? (int64_t)llround(folds) : due;
+    return due > 0 ? (uint64_t)due - mask_has(audit->remade, index) : 0;
+}
+
+static void audit_done(struct errand *errand)
+{
+    struct run *run = errand->run;
+    uint64_t count = 0;
+    for (size_t i = 0; errand->result.status == STATUS_OK && i < run->averages.count; i++)
+        count += count_unkept((struct audit *)errand, i, &run->averages.items[i].rule);
+    run->archiving.missed += count;
+    if (count > 0)
+        log_error("run '%s' lacks %" PRIu64 " versions that its last daemon did not write", run->name, count);
+    cut_done(errand);
+}
+
+/* Versions, and cuts too, may have been waiting for the disk when the last daemon died. */
+static void take_over_history(struct run *run, bool whole)
+{
+    const struct ledger *ledger = &run->state.book.ledger;
+    if (whole && ledger->schedule.phase == PHASE_RUNNING) {
+        int64_t folded = ledger_folded_step(ledger, &run->averages);
+        abandon_after(run, folded > ledger->schedule.step ? folded : ledger->schedule.step);
+    }
+    struct audit *audit = run->keeping.enabled ? calloc(1, sizeof *audit) : NULL;
+    if (audit) {
+        *audit = (struct audit){{.done = audit_done}, *ledger, run->archiving.due};
+        errand_submit(&audit->errand, run);
+    }
+}
+
+void archiving_note_writer(struct run *run, bool resumed, bool whole)
 {
     struct archiving *archiving = &run->archiving;
     const struct ledger *ledger = &run->state.book.ledger;
@@ -143,14 +197,19 @@ void archiving_note_writer(struct run *run, bool resumed)
         archiving->fork = MAX_STEP;
     archiving->undecided = true;
     archiving->once_age++;
-    /* A version that went with a killed daemon can be made again, if its average has not moved on. */
-    for (size_t i = 0; resumed && archiving->unwritten == 0 && i < run->averages.count; i++) {
+    bool moved_here = resumed && !archiving->has_had_writer && !run->state.book.loading;
+    archiving->has_had_writer = true;
+    /* A version that went with a killed daemon can be made again, if its average has not moved on. A file of
+     * that step proves nothing: it may be from a future that was yet to be set aside. */
+    for (size_t i = 0; moved_here && i < run->averages.count; i++) {
         const struct rule *rule = &run->averages.items[i].rule;
         int64_t step = ledger->clocks[i].step;
-        if (step > ledger->schedule.origin[i] && step > archiving->survey.newest[i] &&
-            has_risen(&rule->keep, step - rule->every, step) && !run->state.book.loading)
+        if (step > ledger->schedule.origin[i] && (whole || step > archiving->survey.newest[i]) &&
+            has_risen(&rule->keep, step - rule->every, step))
             archiving->due |= 1U << i;
     }
+    if (moved_here && !begins)
+        take_over_history(run, whole);
 }
 
 void archiving_note_restart(struct run *run, uint32_t written, bool rewound)
@@ -254,20 +313,30 @@ static void filing_done(struct errand *errand)
     free(filing);
 }
 
+static bool may_wait(struct run *run)
+{
+    struct archiving *archiving = &run->archiving;
+    uint64_t now_ms = uv_now(run->server->loop);
+    archiving->waiting_since_ms = archiving->waiting_since_ms ? archiving->waiting_since_ms : now_ms;
+    return now_ms - archiving->waiting_since_ms < KEEP_WAIT_MS;
+}
+
 /* STATUS_AGAIN while it is worth waiting for the disk. */
 static enum status make_room(struct run *run, uint64_t bytes, struct error *err)
 {
     struct archiving *archiving = &run->archiving;
     uint64_t needed_bytes = archiving->unwritten_bytes + bytes;
+    /* If the run passed an abandoned version's step, and a kill took the cut, that would look like its past.
+     */
+    if (archiving->cuts_out > 0 && may_wait(run))
+        return STATUS_AGAIN;
     if (archiving->unwritten == 0)
         return pay(run, bytes, err);
     if (archiving->unwritten < MAX_UNWRITTEN_VERSIONS &&
         needed_bytes <= archiving_bytes(&run->layout, &run->averages) + MAX_UNWRITTEN_BYTES &&
         pay(run, needed_bytes, err) == STATUS_OK)
         return STATUS_OK;
-    uint64_t now_ms = uv_now(run->server->loop);
-    archiving->waiting_since_ms = archiving->waiting_since_ms ? archiving->waiting_since_ms : now_ms;
-    if (now_ms - archiving->waiting_since_ms < KEEP_WAIT_MS)
+    if (may_wait(run))
         return STATUS_AGAIN;
     return error_set(err, STATUS_TIMEOUT,
                      "the disk is still busy with %zu earlier versions; raise keep_every",

@@ -20,6 +20,7 @@ struct errand {
     struct error result;
 
     struct cut cut;
+    bool cuts;            /* whether it came with one */
     struct survey survey; /* after its work */
 };
 
@@ -38,10 +39,12 @@ struct archiving {
 
     /* Until a timeline's first pass it is open how much of the history is its past: a load may yet come. */
     bool undecided;
-    bool restarted;  /* by a full reset */
-    int64_t fork;    /* the last step that is, if none does */
-    struct cut cut;  /* goes with the next errand */
-    struct cut owed; /* the history thread's: no errand works until it is done */
+    bool restarted;      /* by a full reset */
+    int64_t fork;        /* the last step that is, if none does */
+    struct cut cut;      /* goes with the next errand */
+    size_t cuts_out;     /* errands that have one */
+    bool has_had_writer; /* on this daemon */
+    struct cut owed;     /* the history thread's: no errand works until it is done */
 
     struct survey own_survey; /* the history thread's too; made anew after a cut or a failure */
     bool surveyed;
@@ -58,8 +61,8 @@ uint64_t archiving_bytes(const struct layout *layout, const struct averages *ave
 /* Takes on a writer's keep settings, and pays for them. */
 enum status archiving_admit(struct run *run, const struct averages *averages, struct error *err);
 
-/* A writer has begun, or `resumed`. */
-void archiving_note_writer(struct run *run, bool resumed);
+/* A writer has begun, or `resumed`; `whole` if with the averages as it left them. */
+void archiving_note_writer(struct run *run, bool resumed, bool whole);
 /* A restart has overwritten the parts in `written`: by a load if `rewound`, else by a set. */
 void archiving_note_restart(struct run *run, uint32_t written, bool rewound);
 /* A pass that begins with `step` is about to start. */

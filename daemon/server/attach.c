@@ -242,7 +242,8 @@ void attach_finish(struct run *run, bool populated)
     }
     if (run->writer) {
         Polyak__Resumed resumed = begin_writing(run, &run->arrival);
-        archiving_note_writer(run, resumed != POLYAK__RESUMED__NOT_RESUMED);
+        archiving_note_writer(run, resumed != POLYAK__RESUMED__NOT_RESUMED,
+                              resumed == POLYAK__RESUMED__WHOLE);
         run->arrival.active = run->keeping.failed_at_the_end = false;
         run->written_here = true;
         run_send_timeline(run, run->arrival.request, resumed);

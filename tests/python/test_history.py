@@ -274,6 +274,64 @@ def test_the_history_outlives_a_kill_and_the_version_under_way_is_made_again(kee
         assert reader.fetch("job", Window("latest", 4), min_step=40).tensors["w"][0] == 25
 
 
+def test_versions_that_die_with_a_daemon_are_counted_and_a_window_over_them_warns(keeper, state, gated):
+    gate, env = gated
+    gate.unlink()
+    daemon = keeper(env=env)
+    with Job(daemon.ipc, TENS) as job:
+        job.train(1, 20)
+        job.run.history()
+        gate.touch()
+        job.train(21, 45)
+        job.run.flush()
+        daemon.kill()
+        gate.unlink()
+        daemon.start()
+        job.train(46, 60)
+        assert job.run.history()["latest"] == [10, 20, 50, 60]
+        assert job.run.status()["history"]["missed"] == 2 and "lacks 2 versions" in daemon.log
+        assert job.value(Window("latest", 2)) == 55
+        with pytest.warns(polyak.PolyakWarning, match="no version between steps 20 and 50"):
+            assert job.value(Window("latest", 4)) == 35
+    with polyak.connect(state_dir=state) as folder, pytest.warns(polyak.PolyakWarning, match="20 and 50"):
+        folder.fetch("job", Window("latest", 3))
+
+
+@pytest.mark.parametrize(("every", "stride"), [(7, 1), (25, 1), (1, 35)])
+def test_sparse_folds_are_neither_missed_versions_nor_holes(keeper, every, stride):
+    daemon = keeper()
+    with Job(daemon.ipc, {"latest": Latest(every=every, keep_every=10)}) as job:
+        for step in [1, *range(stride + 1, 150, stride)]:
+            job.train(step, step)
+        steps = job.run.history()["latest"]
+        daemon.kill()
+        daemon.start()
+        assert job.value(Window("latest", len(steps))) == pytest.approx(np.mean(steps))
+        assert job.run.status()["history"]["missed"] == 0
+
+
+@pytest.mark.parametrize("reached", [15, 22])
+def test_a_kill_before_the_abandoned_future_is_set_aside_does_not_bring_it_back(keeper, gated, reached):
+    gate, env = gated
+    gate.unlink()
+    daemon = keeper(env=env)
+    with Job(daemon.ipc, TENS, slots=4) as job, polyak.connect(daemon.ipc) as reader:
+        job.train(1, 10)
+        saved = job.run.state_dict()
+        job.train(11, 30)
+        job.run.history()
+        gate.touch()
+        job.train(31, 40)
+        job.run.load_state_dict(saved)
+        job.train(11, reached, offset=100)
+        wait_until(lambda: reader.status()["runs"][0]["step"] >= min(reached, 20))
+        daemon.kill()
+        gate.unlink()
+        daemon.start()
+        kept = {step: job.value("latest", step=step) for step in job.run.history()["latest"]}
+        assert kept == ({10: 10, 20: 120} if reached > 20 else {10: 10})
+
+
 def test_at_the_budget_versions_are_missed_and_reported_until_there_is_room(keeper, state):
     daemon = keeper("--max-history", "2.5M")
     with Job(daemon.ipc, TENS, size=MEGABYTE) as job:
