@@ -2,6 +2,7 @@
 
 import math
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import polyak
 import sharding
 import training
+from daemons import wait_until
 from jobs import Job
 from polyak import PostHoc, PowerEMA
 from ranks import on_ranks
@@ -125,7 +127,7 @@ def test_bad_input_costs_no_work(job, temp, monkeypatch):
 
 
 @on_ranks(2)
-def test_a_sharded_sweep_is_collective_and_restores_every_shard(rank, folder):
+def test_a_sharded_run_is_swept_by_all_ranks_and_evaluated_whole(rank, folder):
     model, bare, x = (
         fully_shard(sharding.network(), mesh=sharding.mesh()),
         sharding.network(),
@@ -133,6 +135,8 @@ def test_a_sharded_sweep_is_collective_and_restores_every_shard(rank, folder):
     )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     rules = {name: PowerEMA(rule.sigma_rel, keep_every=1) for name, rule in PAIR.items()}
+
+    pool = ThreadPoolExecutor(1)
 
     @torch.no_grad()
     def score(model):
@@ -148,5 +152,12 @@ def test_a_sharded_sweep_is_collective_and_restores_every_shard(rank, folder):
         for point in result.points:
             bare.load_state_dict(sharding.whole(run.fetch(point.average).tensors))
             assert point.scores == {"score": score(bare)}
+        if rank == 0:
+            following = pool.submit(polyak.evaluate, bare, score, run.name, "wide", endpoint=run.endpoint)
+            wait_until(lambda: following.done() or "wide/score" in run.meters())
         sharding.train_step(model, optimizer, 16, rank)
         run.update()
+        final = sharding.whole(run.fetch("wide").tensors)
+    if rank == 0:
+        assert [point.step for point in following.result().points] == [17]
+        sharding.assert_same(bare.state_dict(), final)

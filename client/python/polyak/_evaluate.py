@@ -36,26 +36,28 @@ class _Turns:
         self._ended: list[Follower] = []
         self._current: Follower | None = None
 
+    def _only_empty_ones_are_left(self) -> bool:
+        """A private daemon does not wait to tell the watchers of an average that never had a value."""
+        closed = any(not follower.failure for follower in self._ended)
+        left = (follower for follower in self.followers if follower not in self._ended)
+        return closed and self._lookout.absent and not any(follower.has_rung for follower in left)
+
     def _next_follower(self) -> Follower:
         while len(self._ended) < len(self.followers):
             try:
-                follower = self.queue.get(timeout=_BRIEF_S)
+                follower = self.queue.get(timeout=POLL_S)
             except queue.Empty:
-                # A private daemon does not wait to tell the watchers of an average that never had a value.
-                waiting = [other for other in self.followers if other not in self._ended]
-                if self._lookout.ending and self._ended and not any(other.has_rung for other in waiting):
+                if self._only_empty_ones_are_left():
                     break
                 continue
             if not follower.over:
                 return follower
             self._ended.append(follower)
-            if follower.failure and not isinstance(follower.failure, (*ABSENT, NoValueError)):
-                raise follower.failure
-            if follower.failure and not follower.has_rung and not isinstance(follower.failure, NoValueError):
+            if follower.failure and not follower.has_rung:
                 raise follower.failure
         # Only now, so that what the others still had was scored.
         for follower in self._ended:
-            if follower.failure and not isinstance(follower.failure, NoValueError):
+            if follower.failure:
                 raise follower.failure
         raise _Over
 

@@ -62,6 +62,7 @@ class Lookout(Worker):
     pid: int | None = None
     #: Whether the daemon is private and has seen its run close.
     ending = False
+    absent = False
 
     def _ask(self) -> dict[str, Any]:
         return _native.call_for_json(lib.polyak_status, self._client.handle, self._run)
@@ -87,8 +88,11 @@ class Lookout(Worker):
     def _work(self) -> None:
         while not self._stopping.wait(POLL_S):
             # The followers report a daemon that stays away.
-            with contextlib.suppress(Error):
+            try:
                 self._look()
+                self.absent = False
+            except Error:
+                self.absent = True
 
 
 class Follower(Worker):
@@ -210,6 +214,8 @@ class Follower(Worker):
     def _work(self) -> None:
         try:
             self._follow()
+        except NoValueError:
+            pass  # the run has closed, and this average has no value
         except Exception as failure:
             self.failure = failure
         with contextlib.suppress(Error):
