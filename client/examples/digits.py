@@ -1,11 +1,14 @@
-"""Trains a small network on scikit-learn's digits while a second process scores its averages over TCP."""
+"""Trains a small network on scikit-learn's digits while a second process scores its averages over TCP.
+Then it scores averages that were never run, and draws the curve."""
 
 import argparse
+import functools
 import multiprocessing
 import shutil
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -22,7 +25,8 @@ AVERAGES = {
     "ema": polyak.EMA(0.99),
     "swa": polyak.SWA(start=STEPS // 2),
     "poly": polyak.Poly(8),
-    "power": polyak.PowerEMA(sigma_rel=0.1),
+    "narrow": polyak.PowerEMA(sigma_rel=0.05, keep_every=50),
+    "wide": polyak.PowerEMA(sigma_rel=0.1, keep_every=50),
 }
 Data = tuple[torch.Tensor, torch.Tensor]
 
@@ -39,24 +43,20 @@ def split_digits() -> tuple[Data, Data]:
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, data: Data) -> float:
-    return float(polyak.accuracy(model.eval()(data[0]), data[1], topk=1))
+def score(model: nn.Module, data: Data) -> dict[str, float]:
+    logits = model.eval()(data[0])
+    return {
+        "val.top1": float(polyak.accuracy(logits, data[1], topk=1)),
+        "val.loss": float(nn.functional.cross_entropy(logits, data[1])),
+    }
 
 
-def evaluate(endpoint: str, signals: Connection) -> None:
+def evaluate(endpoint: str, ready: Connection) -> None:
     """The evaluator's process: it shares nothing with the trainer but the endpoint."""
     torch.set_num_threads(1)
     model, (_, held_out) = build_model(), split_digits()
-    with polyak.connect(endpoint) as daemon:
-        signals.send("ready")
-        for version in daemon.watch("digits", "live"):
-            for name, rule in AVERAGES.items():
-                if isinstance(rule.start, int) and version.step > rule.start:
-                    step = daemon.load_into(model, "digits", name)
-                    daemon.log("digits", {"val.top1": accuracy(model, held_out)}, step=step, average=name)
-            if version.step == STEPS:
-                break
-    signals.send("done")
+    ready.send(True)
+    polyak.evaluate(model, functools.partial(score, data=held_out), "digits", endpoint=endpoint)
 
 
 def train(model: nn.Module, optimizer: torch.optim.Optimizer, run: polyak.Run, data: Data) -> None:
@@ -78,9 +78,8 @@ def train(model: nn.Module, optimizer: torch.optim.Optimizer, run: polyak.Run, d
             )
 
 
-def print_table(run: polyak.Run) -> None:
+def print_table(meters: dict[str, Any], averages: dict[str, Any]) -> None:
     """From the scores that the evaluator posted to the daemon."""
-    meters, averages = run.meters(), run.status()["averages"]
     live = meters["live/val.top1"]["last"]
     print(
         f"\n{'weights':8}{'versions scored':>17}{'final step':>12}{'accuracy':>10}{'live':>9}{'distance':>10}"
@@ -91,6 +90,23 @@ def print_table(run: polyak.Run) -> None:
             f"{name:8}{len(series['points']):17}{series['step']:12}{series['last']:9.1f}%{live:8.1f}%{distance:10.2f}"
         )
     print()
+
+
+def sweep(state: Path, held_out: Data, plot: Path) -> None:
+    """The trainer and its daemon have ended, so this reads the state folder."""
+    best = polyak.sweep(
+        build_model(),
+        functools.partial(score, data=held_out),
+        "digits",
+        [hundredths / 100 for hundredths in range(3, 26)],
+        metric="val.loss",
+        better="lower",
+        state_dir=state,
+        plot=plot,
+    ).best
+    if best:
+        print(f"Of the averages that were never run, {best.average} has the lowest loss,", end=" ")
+        print(f"and scores {best.scores['val.top1']:.1f}%. The curve is in {plot}")
 
 
 def main() -> None:
@@ -119,22 +135,24 @@ def main() -> None:
         print(f"polyakd is on {daemon['listen'][-1]}, with {daemon['kernels']} kernels")
         print(f"Meanwhile, try 'polyak top' or {daemon['metrics']}; the logs go to {daemon['state_dir']}")
         context = multiprocessing.get_context("spawn")
-        signals, theirs = context.Pipe(duplex=False)
+        ready, theirs = context.Pipe(duplex=False)
         evaluator = context.Process(target=evaluate, args=(daemon["listen"][-1], theirs), daemon=True)
         evaluator.start()
         theirs.close()
-        signals.recv()
+        ready.recv()
 
         train(model, optimizer, run, training)
         run.export("ema", output)
-        signals.recv()
-        evaluator.join()
-        print_table(run)
+        averages = run.status()["averages"]
         run.report()
+    evaluator.join()
+    with polyak.connect(state_dir=state) as folder:
+        print_table(folder.meters("digits"), averages)
 
     exported = build_model()
     exported.load_state_dict(load_file(output))
-    print(f"\n{output}, loaded with plain safetensors, scores {accuracy(exported, held_out):.1f}%")
+    print(f"{output}, loaded with plain safetensors, scores {score(exported, held_out)['val.top1']:.1f}%")
+    sweep(state, held_out, output.with_name("digits-sweep.png"))
 
 
 if __name__ == "__main__":
