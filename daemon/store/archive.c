@@ -96,7 +96,12 @@ static enum status write_file(struct archive *archive, const struct deposit *dep
         folder_sync(deposit->run_folder);
     bool replaces = stat(path.chars, &info) == 0;
     uint64_t replaced_bytes = replaces ? (uint64_t)info.st_size : 0;
-    TRY(kept_write(path.chars, deposit->layout, &deposit->placement, deposit->block, &deposit->facts, err));
+    enum status status =
+        kept_write(path.chars, deposit->layout, &deposit->placement, deposit->block, &deposit->facts, err);
+    /* If only the folder's sync failed, the file is there, and no budget would know of it. */
+    if (status != STATUS_OK && !replaces)
+        unlink(path.chars);
+    TRY(status);
     uint64_t bytes = stat(path.chars, &info) == 0 ? (uint64_t)info.st_size : deposit->placement.bytes;
     archive->used_bytes += bytes;
     survey->bytes += bytes - replaced_bytes;

@@ -103,7 +103,7 @@ def test_a_failure_costs_one_counted_version_or_one_read(start_daemon, temp, kin
             assert countdown.calls >= n > 0 and ("memory" in str(error) or "No space" in str(error))
             return call(*arguments)
 
-    for n in countdown.each_n(15):
+    for n in countdown.each_n(15 if kind == ALLOCATION else None):
         with Job(daemon.ipc, RULES) as job:
             job.train(1, 2)
             state = job.run.state_dict()
