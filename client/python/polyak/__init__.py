@@ -3,6 +3,9 @@
 A trainer calls `attach`, and an evaluator `evaluate` or `connect`.
 """
 
+import importlib as _importlib
+from types import ModuleType as _Module
+
 from ._accuracy import accuracy
 from ._attach import attach
 from ._client import Sidecar
@@ -72,3 +75,10 @@ __all__ = [
     "evaluate",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> _Module:
+    """The callbacks' modules import their frameworks, so they wait until they are asked for."""
+    if name in ("lightning", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
