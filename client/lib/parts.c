@@ -243,7 +243,8 @@ static enum status meet(struct parts *parts, const struct query *query, struct p
         if (status != STATUS_NOT_FOUND || round.cause.status == STATUS_OK)
             return status;
         parts_release(parts, false);
-        if (round.hopeful || round.high > highest)
+        /* A watcher outlasts a load, which the parts may finish seconds apart. */
+        if (round.hopeful || round.high > highest || query->want == POLYAK__WANT__NEXT)
             hoped_ms = host_now_ms();
         status = error_set(err, STATUS_NO_VALUE, "the parts of run '%s' have no step of '%s' in common: %s",
                            query->run, query->average, round.cause.message);

@@ -128,6 +128,20 @@ def test_parts_that_do_not_belong_together_are_never_mixed(part, daemon, steps, 
         fetch(daemon.ipc)
 
 
+def test_a_watcher_waits_for_parts_that_finish_a_load_at_different_times(part, daemon):
+    values = np.arange(5, dtype=np.float32)
+    parts = [part(0, (5,), HALVES[0]), part(1, (5,), HALVES[1], cohort=8)]
+    for each in parts:
+        each.offer(values, 1)
+    parts[1].cohort = 7
+    late = threading.Timer(2.3, lambda: [each.offer(-values, 2) for each in parts])  # a fetch waits 2 s
+    late.start()
+    with polyak.connect(daemon.ipc) as reader:
+        version = next(reader.watch("job", "a"))
+    late.join()
+    assert (version.step, version.tensors["w"].tolist()) == (2, (-values).tolist())
+
+
 def test_parts_left_by_a_larger_job_are_ignored_and_overlapping_ones_refused(part, daemon):
     values = np.arange(5, dtype=np.float32)
     for index, box in enumerate(HALVES):

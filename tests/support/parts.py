@@ -28,7 +28,8 @@ class Part:
 
     def offer(self, whole, step):
         client = self.client
-        client.push(section(np.ascontiguousarray(whole[self.box]).ravel()))
+        if whole[self.box].size:
+            client.push(section(np.ascontiguousarray(whole[self.box]).ravel()))
         commit = client.commit_of(step)
         commit["schedule"]["cohort"] = self.cohort
         client.call(commit=commit)
