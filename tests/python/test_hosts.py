@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import threading
+import warnings
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ from torch.distributed.fsdp import fully_shard
 
 import polyak
 import ranks
-from daemons import Daemon, cli, suspend, wait_until
+from daemons import Daemon, cli, python, suspend, wait_until
+from polyak import _client
 from ranks import on_ranks
 from sharding import RULES, Reference, assert_same, mesh, network, split, train_step, whole
 
@@ -150,6 +152,26 @@ def test_a_daemon_that_stops_answering_is_named_on_every_rank(rank, folder):
 
 
 @on_ranks(2)
+def test_a_state_dict_does_not_pass_off_a_part_that_lost_its_values_as_exact(rank, folder):
+    (own := folder.parent / f"l{rank}").mkdir()
+    daemon, model = Daemon(own), {"w": split(torch.ones(4))}
+    with contextlib.ExitStack() as stack:
+        stack.callback(daemon.stop)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*stale")
+        run = stack.enter_context(polyak.attach(model, HALF, endpoint=daemon.tcp))
+        run.update()
+        run.flush()
+        if rank == 1:
+            daemon.kill()
+            daemon.start()
+        run.load_state_dict(run.state_dict())
+        run.update()
+        version = run.fetch("a")
+        assert (version.lost, version.tensors["w"].full_tensor().tolist()) == (1, [1] * 4)
+
+
+@on_ranks(2)
 def test_history_and_blends_of_a_sharded_run_are_read_whole(rank, folder):
     model, state = {"w": split(torch.zeros(5))}, folder / "state"
     rules = {"live": polyak.Latest(keep_every=1)}
@@ -192,12 +214,41 @@ def test_a_new_job_goes_on_with_parts_that_agree_and_must_load_over_those_that_d
 
 @on_ranks(2)
 def test_runs_that_are_left_open_end_with_their_ranks(rank, folder):
-    """The launch's exit code is the check: no rank hangs or aborts."""
+    """The launch's exit code is the check: no rank hangs or aborts, whichever run it begins with."""
     global left_open
-    left_open = [polyak.attach({"w": tensor}, HALF) for tensor in (split(torch.ones(4)), torch.ones(4))]
+    tensors = (split(torch.ones(4)), torch.ones(4))
+    left_open = [polyak.attach({"w": tensor}, HALF, timeout=3600) for tensor in tensors]
     for run in left_open:
         run.update()
     assert [run.sharded for run in left_open] == [True, False]
+
+    class Opposed(set):
+        def __iter__(self):
+            return iter(sorted(super().__iter__(), key=lambda client: client is left_open[rank]._client))
+
+    _client._open_clients = Opposed(_client._open_clients)
+
+
+def test_a_spawned_rank_that_fails_does_not_wait_for_the_others(temp):
+    script = """
+        import signal, sys, torch, torch.distributed as dist, polyak
+
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{sys.argv[1]}/store", rank=rank, world_size=2)
+            run = polyak.attach({"w": torch.ones(3)}, "ema_0.5", timeout=3600)
+            dist.barrier()
+            if rank == 1:
+                raise ValueError("the rank's own")
+            signal.pause()
+
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+    """
+    process = python(script, temp, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, start_new_session=True)
+    try:
+        assert "ValueError: the rank's own" in process.communicate(timeout=60)[1]
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def lose_the_rank_with_the_daemon(rank, folder):

@@ -1,8 +1,11 @@
 """DDP: one replica is averaged, and every rank can use it."""
 
+import functools
 import gc
 import io
+import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import polyak
 from daemons import wait_until
+from polyak import _operations
 from ranks import on_ranks
 from sharding import RULES, Reference, assert_same, from_rank_0, network, train_step
 
@@ -222,3 +226,68 @@ def test_rank_0_alone_logs_its_validation_and_a_load_rewinds_every_ranks_records
         run.log({"loss": 100.0})
         run.load_state_dict(state)
         assert (run.meters()["loss"]["iteration"], run.meters()["loss"]["count"]) == (0.5, 2)
+
+
+@on_ranks(2)
+def test_two_validations_in_a_row_keep_their_records_though_the_ranks_have_unequal_batches(rank, folder):
+    console = io.StringIO()
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        run.meter("val.x", polyak.Meter(format=".1f"))
+        run.report(0, console)
+        for value in run.epochs((10.0, 70.0)):
+            for _ in run.iterations(range(3 - rank), "val"):
+                run.log({"val.x": value})
+        dist.barrier()
+        assert run.meters()["val.x"]["epoch"] == 70
+    assert (" 10.0" in console.getvalue()) == (rank == 0)
+
+
+@on_ranks(2)
+def test_rank_0_does_not_give_up_on_a_rank_that_it_is_serving(rank, folder):
+    export = _operations.export
+
+    @functools.wraps(export)
+    def slow_export(*arguments):
+        time.sleep(1.6)
+        export(*arguments)
+
+    with (
+        mock.patch.object(_operations, "export", slow_export),
+        polyak.attach({"w": torch.ones(3)}, HALF, timeout=1) as run,
+    ):
+        run.update()
+        if rank == 1:
+            run.export("a", folder / "a")
+            assert run.fetch("a").step == 1
+
+
+@on_ranks(2)
+def test_hosts_that_count_their_restarts_differently_meet(rank, folder):
+    with (
+        mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT=str(rank)),
+        polyak.attach({"w": torch.ones(3)}, HALF, timeout=5) as run,
+    ):
+        run.update()
+        assert run.fetch("a").step == 1
+
+
+@on_ranks(2)
+def test_a_closed_run_keeps_no_thread_and_no_socket(rank, folder):
+    def held():
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    gc.collect()
+    threads, descriptors = held()
+    with polyak.attach({"w": torch.ones(3)}, HALF) as run:
+        run.update()
+        run.meters()
+    wait_until(lambda: held()[0] <= threads and held()[1] <= descriptors, "threads and sockets to go", 10)
+
+
+@on_ranks(2)
+def test_a_rank_that_a_signal_found_one_update_ahead_can_still_save(rank, folder):
+    with polyak.attach({"w": torch.ones(3)}, HALF, timeout=5) as run:
+        for _ in range(1 + rank):
+            run.update()
+        run.save(folder / str(rank))
+        assert run.fetch("a").step == 1

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,14 +11,16 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import polyak
 import ranks
 from daemons import Daemon, suspend
+from polyak import _operations
 from ranks import on_ranks
 from sharding import RULES, Reference, assert_same, mesh, network, split, train_step, whole
 
@@ -302,6 +305,121 @@ def test_a_rank_reads_meters_while_rank_0_waits_for_its_vote(rank, folder):
             assert run.meters()["train.loss"]["iteration"] == 0.75
             run.update()
         assert run.fetch("a").step == 1
+
+
+@on_ranks(2)
+def test_an_update_that_one_rank_broke_off_does_not_pair_different_steps(rank, folder):
+    model = {"w": split(torch.zeros(4))}
+    with polyak.attach(model, {"a": polyak.Latest()}) as run:
+        run.update()
+        run.wait()
+        model["w"].fill_(2)
+        if rank == 1:
+            with pytest.raises(polyak.StepError, match="whole number"):
+                run.update("two")
+            model["w"].fill_(3)
+        with pytest.raises(polyak.StepError, match="broken off on rank 1"):
+            run.update()
+            run.flush()
+        with polyak.connect(run.endpoint) as reader:
+            assert reader.fetch(run.name, "a").tensors["w"].tolist() == [0] * 4
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_rank_0_may_work_alone_for_longer_than_the_timeout_before_it_closes(rank, folder):
+    sidecar = polyak.Sidecar(state_dir=folder / "state")
+    with polyak.attach({"w": split(torch.ones(4))}, HALF, name="job", endpoint=sidecar, timeout=1) as run:
+        run.update()
+        if rank == 1:
+            run.close()
+        dist.barrier()
+    dist.barrier()
+    with polyak.connect(state_dir=folder / "state") as reader:
+        assert reader.fetch("job", "a").tensors["w"].tolist() == [1] * 4
+
+
+@on_ranks(2)
+def test_a_flush_that_fails_on_one_rank_fails_the_save_on_both(rank, folder):
+    with polyak.attach({"w": split(torch.ones(4))}, HALF, timeout=5) as run:
+        run.update()
+        failing = mock.patch.object(_operations, "flush", side_effect=polyak.LimitError("no room"))
+        with contextlib.nullcontext() if rank else failing, pytest.raises(polyak.LimitError, match="no room"):
+            run.save(folder / "save")
+        run.save(folder / "save")
+
+
+@on_ranks(2)
+def test_a_reader_never_joins_a_part_that_was_set_to_one_that_was_not(rank, folder):
+    adopt, rehearsed = _operations._adopt, []
+
+    def fail_after_the_rehearsal(*arguments):
+        if rehearsed and rank == 1:
+            raise polyak.LimitError("no room")
+        rehearsed.append(True)
+        adopt(*arguments)
+
+    with polyak.attach({"w": split(torch.ones(4))}, HALF) as run:
+        run.update()
+        with (
+            mock.patch.object(_operations, "_adopt", fail_after_the_rehearsal),
+            pytest.raises(polyak.LimitError),
+        ):
+            run.set("a", {"w": torch.zeros(4)}, 1)
+        dist.barrier()
+        with (
+            polyak.connect(run.endpoint, timeout=0.5) as reader,
+            pytest.raises(polyak.Error, match="other side of a load"),
+        ):
+            reader.fetch(run.name, "a")
+        dist.barrier()
+
+
+@on_ranks(2)
+def test_a_wrapped_and_partly_frozen_model_in_mixed_precision_resumes_from_an_async_save(rank, folder):
+    model = mlp().append(nn.Linear(3, 1).requires_grad_(False))
+    model[0] = checkpoint_wrapper(model[0])
+    for module in (model[0], model):
+        fully_shard(module, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    rules, options = (
+        {"a": polyak.EMA(0.5, init="attach", every=2)},
+        {"optimizer": optimizer, "frozen": "once"},
+    )
+    alone = whole(model.state_dict())
+    with polyak.attach(model, rules, **options) as run, polyak.attach(alone, rules, group=False) as reference:
+        for step in range(5):
+            train_step(model, optimizer, step, rank)
+            run.update()
+            alone.update(whole(model.state_dict()))
+            reference.update()
+        dcp.async_save({"averages": run}, checkpoint_id=folder / "dcp").result()
+        expected = reference.fetch("a").tensors
+    with polyak.attach(model, rules, **options) as run:
+        dcp.load({"averages": run}, checkpoint_id=folder / "dcp")
+        assert_same(whole(run.fetch("a").tensors), expected)
+
+
+@on_ranks(2)
+def test_the_first_forward_pass_may_be_inside_applied(rank, folder):
+    model = fsdp()
+    live, zeros = whole(model.state_dict()), {k: 0 * t for k, t in network().state_dict().items()}
+    with polyak.attach(model, HALF) as run:
+        run.set("a", zeros, 1)
+        with run.applied("a"), torch.no_grad():
+            assert not model.eval()(torch.ones(2, 5)).any()
+        assert_same(whole(model.state_dict()), live)
+
+
+@on_ranks(2)
+def test_nothing_is_made_on_the_default_device(rank, folder):
+    for model in ({"w": split(torch.ones(5)), "b": torch.ones(2)}, {"w": torch.ones(5)}):
+        with torch.device("meta"), polyak.attach(model, HALF) as run:
+            run.update()
+            run.load_state_dict(run.state_dict())
+            run.export("a", folder / "a")
+            tensors = run.fetch("a").tensors
+        assert_same(whole(tensors), whole(model))
 
 
 def uneven():

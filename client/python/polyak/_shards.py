@@ -45,8 +45,9 @@ def locate(name: str, tensor: Array) -> Shard:
     if kinds <= {"Replicate", "Shard", "_StridedShard"} and len(shape) == len(whole):
         if 0 in shape:
             return Shard(whole, origin, shape)
-        # Where torch.distributed.checkpoint puts it.
-        first, *more = tensor.__create_chunk_list__()
+        # Where torch.distributed.checkpoint puts it. It works that out with tensors on the default device.
+        with sys.modules["torch"].device("cpu"):
+            first, *more = tensor.__create_chunk_list__()
         if not more and tuple(first.sizes) == shape:
             return Shard(whole, tuple(first.offsets), shape)
     raise InvalidError(

@@ -1,7 +1,9 @@
 """A rank's client. However it comes to be closed, it takes its leave of the other ranks first, while its own
 thread can still serve them."""
 
+import atexit
 import contextlib
+import multiprocessing.util
 import sys
 import threading
 from collections.abc import Callable
@@ -15,16 +17,29 @@ class RankClient(Client):
     def __init__(self, endpoint: str | Sidecar | None, timeout: float, key: object) -> None:
         self._farewell: list[Callable[[], None]] = []
         self.key = key
+        #: Whether this is a multiprocessing child that is ending because of an exception.
+        self.crashed = False
         self._bidder: int | None = None
         self._dropped, self._bidden = Latch(), Latch()
         super().__init__(endpoint, timeout, key)
 
     def set_farewell(self, farewell: Callable[[], None]) -> None:
         self._farewell.append(farewell)
+        # At exit all open runs close at once. One by one, two ranks could each begin with another, and wait.
+        atexit.register(self._leave)
+        self._at_exit = multiprocessing.util.Finalize(None, self._leave, exitpriority=1)
         threading.Thread(target=self._close_when_dropped, name="polyak-closer", daemon=True).start()
+
+    def _leave(self) -> None:
+        error = sys.exc_info()[1]
+        # torch.multiprocessing.spawn answers an exception with sys.exit.
+        self.crashed = isinstance(error.__context__ if isinstance(error, SystemExit) else error, Exception)
+        self._dropped.set()
 
     def _close_when_dropped(self) -> None:
         self._dropped.wait()
+        atexit.unregister(self._leave)
+        self._at_exit.cancel()
         try:
             if self._farewell:
                 self.close()

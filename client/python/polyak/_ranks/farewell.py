@@ -1,15 +1,21 @@
 """Closing a run on every rank."""
 
+import contextlib
+
 from .._errors import Error, warn
 from .._writer import has_crashed
 from .meters import Merger, RankRecorder
 from .plan import Plan
-from .post import AbsentError, Post
+from .post import HUB, AbsentError, Post
 from .writer import RankWriter
 
 
 class Farewell:
-    """Closes the parts in order. The hub's goes first, since its watchers still need the others."""
+    """Closes the parts in order. The hub's goes first, since its watchers still need the others.
+
+    A rank that is late is no error: it may be busy with work of its own, which the launcher would kill if
+    another rank failed.
+    """
 
     def __init__(self, writer: RankWriter, recorder: RankRecorder, post: Post, plan: Plan) -> None:
         self._writer, self._recorder, self._post, self._plan = writer, recorder, post, plan
@@ -20,6 +26,7 @@ class Farewell:
         self._post.leave("commit")
         self._recorder.settle()
         self._recorder.hand_on()
+        self._recorder.ended = True
 
     def _end_part(self, finished: bool = True) -> None:
         ended, self._ended = self._ended, True
@@ -34,28 +41,31 @@ class Farewell:
             return arrivals
 
         sharded = len(self._plan.writers) > 1
-        self._post.agree("close", self._arrive, end_hubs, breaks=sharded)
+        self._post.agree("close", self._arrive, end_hubs, breaks=sharded and self._post.rank == HUB)
         if sharded:
-            self._post.agree("close", self._end_part)
+            with contextlib.suppress(AbsentError):  # a rank that was early has ended its part, and gone
+                self._post.agree("close", self._end_part, breaks=False)
 
     def __call__(self) -> None:
-        post, writer, crashed = self._post, self._writer, has_crashed()
+        post, writer = self._post, self._writer
+        crashed = has_crashed() or writer.client.crashed
         writer.client.finish = writer.free
         if crashed:
             post.fail(AbsentError(f"{post.named(post.rank)} ended with an exception"))
+        alone = False
         try:
             if post.failure:
                 writer.report()
             else:
                 self._together()
         except AbsentError as error:
-            if len(self._plan.writers) > 1:
-                raise
-            warn(f"run {self._plan.name!r} was closed without every rank: {error}")
+            alone = True  # and the rank that had started its daemon may be gone
+            if post.rank == HUB or post.failure:
+                warn(f"run {self._plan.name!r} was closed without every rank: {error}")
         finally:
             try:
                 # With a part missing, a run is not finished.
                 self._end_part(not crashed and (len(self._plan.writers) == 1 or not post.failure))
             except Error:
-                if not post.failure:
+                if not post.failure and not alone:
                     raise

@@ -4,12 +4,11 @@ A gloo wait that times out closes the whole group and names nobody. So threads h
 and their callers keep the time.
 """
 
-import collections
 import contextlib
 import io
-import os
 import pickle
 import queue
+import secrets
 import struct
 import threading
 import time
@@ -30,7 +29,7 @@ _LENGTH = struct.Struct("q")
 _FRAME_BYTES = 1024
 _CHUNK_BYTES = 64 << 20
 _GOODBYE = -1
-_attaches: collections.Counter[str] = collections.Counter()
+_MEETING = "polyak/meeting"
 
 
 def name_ranks(ranks: list[int]) -> str:
@@ -38,19 +37,26 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{rest}"
 
 
-def _roll_call(store: Any, group: Any, timeout: float) -> None:
-    store.set(f"here/{group.rank()}", "1")
-    keys = [f"here/{rank}" for rank in range(group.size())]
-    deadline = time.monotonic() + timeout
-    while not store.check(keys):
+def _roll_call(store: Any, group: Any, timeout: float) -> str:
+    """Gives the prefix that the first rank has made up. The store may outlive a restart, with its keys, and
+    torchrun's count of restarts differs from host to host."""
+    deadline, prefix = time.monotonic() + timeout, ""
+    while True:
+        prefix = store.compare_set(_MEETING, "", "").decode() or prefix  # a get that does not wait
+        keys = [f"{prefix}/here/{rank}" for rank in range(group.size())]
+        if prefix:
+            store.set(keys[group.rank()], "1")
+            if store.check(keys):
+                return prefix
         if time.monotonic() > deadline:
             names = dist.get_process_group_ranks(group)
             absent = [name for name, key in zip(names, keys, strict=True) if not store.check([key])]
             if absent:
                 store.delete_key(keys[group.rank()])
                 raise TimeoutError(
-                    f"{name_ranks(absent)} did not call attach within {timeout:g} s; call it on every rank, "
-                    "raise timeout=, or pass group=False to average in this process alone"
+                    f"{name_ranks(absent if prefix else names[:1])} did not call attach within {timeout:g} "
+                    "s; call it on every rank, raise timeout=, or pass group=False to average in this "
+                    "process alone"
                 )
         time.sleep(0.02)
 
@@ -58,16 +64,15 @@ def _roll_call(store: Any, group: Any, timeout: float) -> None:
 def open_gloo(group: Any, timeout: float) -> Any:
     """torch does not know of this group, so ranks outside `group` need not take part, and it outlives
     destroy_process_group."""
-    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"polyak/{restarts}/{_attaches[group.group_name]}"
     try:
-        store = torch._C._distributed_c10d.PrefixStore(
-            prefix, dist.distributed_c10d._get_process_group_store(group)
-        )
-        _roll_call(store, group, timeout)
-        _attaches[group.group_name] += 1
-        limit = timedelta(seconds=min(max(timeout, 30), 1e6))
-        return dist.ProcessGroupGloo(store, group.rank(), group.size(), limit)
+        with contextlib.ExitStack() as stack:
+            store = dist.distributed_c10d._get_process_group_store(group)
+            if group.rank() == 0:
+                store.set(_MEETING, f"polyak/{secrets.token_hex(8)}")
+                stack.callback(store.set, _MEETING, "")
+            own = torch._C._distributed_c10d.PrefixStore(_roll_call(store, group, timeout), store)
+            limit = timedelta(seconds=min(max(timeout, 30), 1e6))
+            return dist.ProcessGroupGloo(own, group.rank(), group.size(), limit)
     except RuntimeError as error:
         raise TimeoutError(f"the ranks could not open a gloo group: {error}") from None
 
@@ -176,7 +181,7 @@ class Link:
 
     def _keep_receiving(self) -> None:
         orderly = False
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(Exception):  # after a message that cannot be read, neither can the next
             while (length := _LENGTH.unpack_from(data := self._receive_bytes(_FRAME_BYTES))[0]) != _GOODBYE:
                 data += self._receive_bytes(length - _FRAME_BYTES)
                 body = bytes(data[_LENGTH.size :])
@@ -200,3 +205,5 @@ class Link:
                 self._gloo.recv([unsent], self._peer, 1).wait(timedelta(milliseconds=1))
             for thread in self._threads:
                 thread.join(1)
+        if not any(thread.is_alive() for thread in self._threads):
+            self._gloo = None

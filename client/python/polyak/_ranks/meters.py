@@ -21,12 +21,14 @@ from .post import HUB, TICK_SECONDS, Post
 GRACE_SECONDS = 1.0
 _MAX_HELD = 100_000
 _UPDATE = ("update",)
+#: The ranks may differ in their number of these iterations, so each end starts the count afresh.
+_RESTARTS = {("end_epoch",): ("end_iteration", b"val"), ("end_calibration",): ("end_iteration", b"calib")}
 
 
 class Mark(NamedTuple):
     updates: int  # before it
     kind: tuple[Any, ...]
-    repeat: int  # since the last update, from 1
+    repeat: int  # rises from 1 after each update
 
 
 class Position(NamedTuple):
@@ -50,10 +52,12 @@ class Progress:
     def note(self, item: Mark | Records) -> None:
         self.calls += 1
         if isinstance(item, Mark):
-            self.repeats[item.kind] += 1
+            self.repeats[item.kind] = item.repeat
             self.last = item
+            if item.kind in _RESTARTS:
+                self.repeats[_RESTARTS[item.kind]] = item.repeat << 32
             if item.kind == _UPDATE:
-                self.updates, self.calls, self.repeats = self.updates + 1, 0, collections.Counter()
+                self.updates, self.calls, self.repeats = item.updates + 1, 0, collections.Counter()
 
     def has_passed(self, mark: Mark) -> bool:
         return (self.updates, self.repeats[mark.kind]) >= (mark.updates, mark.repeat)
@@ -75,6 +79,8 @@ class RankRecorder(Recorder):
         #: For the trainer's thread to pass on.
         self.warnings: collections.deque[str] = collections.deque(maxlen=1)
         self._warned = False
+        #: Set once the trainer is closing the run, and so will come no further.
+        self.ended = False
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:
@@ -82,11 +88,11 @@ class RankRecorder(Recorder):
             self.warnings.append(message)
 
     def _queue(self, item: Mark | Records) -> int:
-        if isinstance(item, Mark) or len(self._queued) < 2 * _MAX_HELD:
+        if len(self._queued) < 2 * _MAX_HELD or (isinstance(item, Mark) and self._post.rank == HUB):
             self._queued.append((time.monotonic(), item))
-            self._progress.note(item)
         else:
             self._warn_once("the ranks' meters are too far behind, and records are being dropped")
+        self._progress.note(item)
         return 0
 
     def put_records(self, records: Records) -> int:
@@ -103,10 +109,13 @@ class RankRecorder(Recorder):
         return Position(self._progress.updates, self._progress.calls, self._progress.last)
 
     def catch_up(self, position: Position, seconds: float) -> bool:
-        """On another thread: waits until the trainer has come as far as another rank's."""
+        """On another thread: waits until the trainer has come as far as another rank's, or to its end."""
         deadline = time.monotonic() + seconds
         self.settle()
-        while not (reached := self._progress.has_reached(position)) and time.monotonic() < deadline:
+        while (
+            not (reached := self.ended or self._progress.has_reached(position))
+            and time.monotonic() < deadline
+        ):
             time.sleep(0.002)
             self.settle()
         return reached

@@ -24,6 +24,7 @@ TICK_SECONDS = 0.25
 #: Messages that may wait for a peer before those that can be spared are dropped.
 MAX_BACKLOG = 256
 _GOODBYE_SECONDS = 2
+_CALL = "call"
 
 Key = tuple[str, int]
 
@@ -87,6 +88,8 @@ class Post:
             deadline = time.monotonic() + _GOODBYE_SECONDS
             for link in self._links.values():
                 link.join(deadline)
+            # Not left to the garbage collector, which may next run in a fork, without gloo's threads.
+            self._gloo = None
 
     # Receiving
 
@@ -124,6 +127,10 @@ class Post:
                 f"{self.named(*gone)} closed the run instead of {what}; every rank must call it"
             )
         since = time.monotonic() - timeout
+        # A rank that waits for an answer from this one, such as a long export, cannot come before it has it.
+        for peers, (channel, _) in list(self._working.values()) if key[0] == _CALL else ():
+            if channel in self._questions and peers[0] in missing:
+                self._heard[peers[0], key] = time.monotonic()
         if silent := [p for p in missing if max(self._heard[p, key], self._links[p].moved) < since]:
             raise AbsentError(
                 f"waited {timeout:g} s for {self.named(*silent)} to join in {what}; "
@@ -194,10 +201,10 @@ class Post:
 
     def _keep_ticking(self) -> None:
         while not self._closed.wait(min(TICK_SECONDS, self.timeout / 4)):
+            idle = {peer for peer, link in list(self._links.items()) if not link.backlog}
             for peers, key in list(self._working.values()):
-                for link in (self._links[peer] for peer in peers):
-                    if not link.backlog:
-                        link.send(("working", key, None))
+                for peer in idle.intersection(peers):
+                    self._links[peer].send(("working", key, None))
             for tick in list(self.tickers):
                 tick()
 
@@ -209,7 +216,7 @@ class Post:
         work: Callable[[], Any],
         decide: Callable[[list[Any]], Sequence[Any]] = lambda values: values,
         *,
-        channel: str = "call",
+        channel: str = _CALL,
         ranks: Sequence[int] | None = None,
         breaks: bool = True,
     ) -> Any:

@@ -58,8 +58,14 @@ def _publish(folder: Path, name: str, parts: int) -> None:
         os.close(descriptor)
 
 
-def save(post: Post, plan: Plan, dir: object, save_part: Callable[[bytes], None]) -> None:
-    folder = Path(os.fsdecode(_native.path(dir)))
+def _folder(dir: object) -> Path:
+    return Path(os.fsdecode(_native.path(dir)))
+
+
+def save(
+    post: Post, plan: Plan, dir: object, prepare: Callable[[], None], save_part: Callable[[bytes], None]
+) -> None:
+    folder = _folder(dir)
 
     def choose(ranks: list[None]) -> list[str]:
         if (folder / _INDEX).exists():
@@ -86,13 +92,14 @@ def save(post: Post, plan: Plan, dir: object, save_part: Callable[[bytes], None]
             (folder / name).mkdir(parents=True, exist_ok=True)
         save_part(_part(folder / name, plan, post.rank))
 
-    name = post.agree("save", lambda: None, choose)
-    post.agree("save", write, publish)
+    name = post.agree("save", prepare, choose)
+    # Named apart, since a signal handler may begin another save in between.
+    post.agree("the writing of a save", write, publish)
 
 
 def find(post: Post, plan: Plan, dir: object) -> bytes:
     """This rank's part of the save."""
-    folder = Path(os.fsdecode(_native.path(dir)))
+    folder = _folder(dir)
 
     def read(ranks: list[None]) -> list[str]:
         name, parts = _read_index(folder)

@@ -22,7 +22,12 @@ from .writer import RankWriter
 
 T = TypeVar("T")
 _LOADS = (_operations.load, _operations.load_state_dict)
+_TAKEOVERS = (_operations.set, _operations.load_open_lm)
 _PER_PART = (_operations.flush, _operations.status, _operations.average_names, _operations.history)
+
+
+def _new_cohort() -> int:
+    return secrets.randbits(63) + 1
 
 
 def _join(writer: Writer, cohort: int) -> None:
@@ -61,11 +66,12 @@ class ShardedRun(RankRun):
             )
 
     def _renew_cohort(self, what: str) -> None:
-        cohort = self._post.agree(what, lambda: None, lambda all: [secrets.randbits(63) + 1] * len(all))
+        cohort = self._post.agree(what, lambda: None, lambda all: [_new_cohort()] * len(all))
         self._post.agree(what, lambda: self._on_part(_join, cohort))
 
     def update(self, step: int | None = None) -> None:
         self._check_whole()
+        self._writer.calls += 1
         self._reshard()
         super().update(step)
 
@@ -84,11 +90,11 @@ class ShardedRun(RankRun):
 
         def work() -> Any:
             self._check_whole()
-            self._client.check_usable()
             self._reshard()
             results.append(read())
             return None if results[0] is None else label(results[0])
 
+        self._client.check_usable()
         labels = self._post.agree(what, work, lambda all: [[x for x in all if x is not None]] * len(all))
         return results[0], labels
 
@@ -136,35 +142,40 @@ class ShardedRun(RankRun):
         return dataclasses.replace(version, tensors=self._complete(version.tensors))
 
     def _export(self, wanted: Wanted, path: bytes, shard_size: Size | None) -> None:
+        self._client.check_usable()
         self._reshard()
         self._post.agree("export", lambda: self._on_part(Writer.check_once))
         own = self._fetch_part("an export", wanted, True).tensors
         self._gathering.lend(own, lambda: self._call(self._gathering.write, wanted, path, shard_size))
 
     def state_dict(self) -> dict[str, Any]:
-        # The hub's clocks stand for all, since torch.distributed.checkpoint keeps only one rank's.
-        own, labels = self._read(
-            "state_dict",
-            lambda: (
-                self._ask(_operations.state_dict)
-                if self._post.rank == HUB
-                else self._on_part(_operations.state_dict)
-            ),
-            lambda state: (state["clocks"] if self._post.rank == HUB else "", list(state["averages"])),
-        )
-        clocks, names = labels[0]
+        hub = self._post.rank == HUB
+
+        def label(state: dict[str, Any]) -> tuple[int, str, list[str]]:
+            lost = self._call(_operations.status)["lost"]
+            return lost, state["clocks"] if hub or lost else "", list(state["averages"])
+
+        read = self._ask if hub else self._on_part
+        own, labels = self._read("state_dict", lambda: read(_operations.state_dict), label)
+        # torch.distributed.checkpoint keeps only one rank's clocks. The hub's have the meters, but would pass
+        # the values of a part that has lost snapshots off as exact, even if it has none.
+        _, clocks, names = max(labels, key=lambda found: found[0])
         averages = {name: self._complete(own["averages"][name] if own else {}) for name in names}
         return {"clocks": clocks, "averages": averages}
 
     def save(self, dir: Any) -> None:
-        self._check_whole()
-        self._reshard()
-        self._ask(_operations.flush)
-        saves.save(self._post, self._plan, dir, lambda folder: self._on_part(_operations.save, folder))
+        def prepare() -> None:
+            self._check_whole()
+            self._reshard()
+            self._ask(_operations.flush)
+
+        self._client.check_usable()
+        saves.save(self._post, self._plan, dir, prepare, lambda path: self._on_part(_operations.save, path))
 
     # Changes
 
     def load(self, dir: Any, strict: bool = True) -> None:
+        self._client.check_usable()
         self._load(_operations.load, saves.find(self._post, self._plan, dir), strict)
 
     def _change(self, operation: Callable[..., None], *arguments: Any) -> None:
@@ -177,6 +188,8 @@ class ShardedRun(RankRun):
         self._torn = f"{what} failed halfway"
 
         def work() -> int | None:
+            if operation in _TAKEOVERS:
+                self._on_part(_join, _new_cohort())  # so that no reader joins it to a part that is unchanged
             self._on_part(operation, *arguments)
             return self._writer.position()[0] if self._writer.writes else None
 

@@ -22,6 +22,7 @@ from .post import HUB, Post
 class Vote(NamedTuple):
     step: int
     due: bool
+    calls: int
     skipped: bool = False
     objection: str = ""
 
@@ -37,6 +38,8 @@ class RankWriter(Writer):
         self._post, self._writers = post, writers
         self.writes = post.rank in writers
         self._failures: collections.deque[Error] = collections.deque(maxlen=1)
+        #: Calls of `update` that were begun. One that ended before its vote shifts all later votes by a step.
+        self.calls = 0
         self._reader: Client | None = None
         self._freeing = threading.Lock()
         post.listeners["failed"] = lambda _, error: self._failures.append(error)
@@ -97,15 +100,22 @@ class RankWriter(Writer):
             lib.polyak_snapshot_cancel(self.handle)
 
     def _vote(self, step: int, streams: dict[Any, Any], job: Job[None]) -> Vote:
-        due = self._is_due(step)
+        calls, due = self.calls, self._is_due(step)
         number = max(self.position()[0], 0) + 1 if step == _native.NEXT_STEP else step
         slot = self._begin(step) if due else None
-        return Vote(number, due, due and not slot, self._fill(slot, streams, job) if slot else "")
+        return Vote(number, due, calls, due and not slot, self._fill(slot, streams, job) if slot else "")
 
     def _count(self, votes: Sequence[Vote]) -> list[Vote]:
         named, first = self._post.named, votes[0]
         by_rank = dict(zip(self._writers, votes, strict=True))
         for rank, vote in by_rank.items():
+            if vote.calls != first.calls:
+                error = StepError(
+                    f"an update was broken off on {named(rank if vote.calls > first.calls else HUB)} alone, "
+                    "so the ranks' snapshots are no longer of the same steps; restart from a checkpoint"
+                )
+                self._post.fail(error)
+                raise error
             if vote[:2] != first[:2]:
                 raise StepError(
                     f"{named(HUB)} offered step {first.step} while {named(rank)} offered step {vote.step}, "
