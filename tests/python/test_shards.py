@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import polyak
 import ranks
-from daemons import Daemon, suspend
+from daemons import ROOT, Daemon, suspend
 from polyak import _operations
 from ranks import on_ranks
 from sharding import RULES, Reference, assert_same, mesh, network, split, train_step, whole
@@ -420,6 +420,30 @@ def test_nothing_is_made_on_the_default_device(rank, folder):
             run.export("a", folder / "a")
             tensors = run.fetch("a").tensors
         assert_same(whole(tensors), whole(model))
+
+
+@on_ranks(2)
+def test_a_last_update_that_one_rank_left_out_fails_the_close(rank, folder):
+    run = polyak.attach({"w": split(torch.ones(4))}, HALF)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*closed without every rank")
+        with (
+            pytest.raises(polyak.Error, match="rank 1 closed the run instead of update")
+            if rank == 0
+            else contextlib.suppress(polyak.Error),
+            run,
+        ):
+            if rank == 0:
+                run.update()
+
+
+@on_ranks(2)
+def test_a_save_of_format_1_loads(rank, folder):
+    with polyak.attach(uneven(), RULES) as run:
+        run.load(ROOT / "tests/fixtures/ranks-1/saved")
+        version = run.fetch("swa")
+        assert version.step == 2
+        assert_same(whole(version.tensors), {"w": torch.arange(5.0), "count": torch.tensor(7)})
 
 
 def uneven():

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from .. import _native
 from .._client import Client, Job
-from .._errors import Error, StepError, warn
+from .._errors import Error, StepError, TimeoutError, warn
 from .._model import Model
 from .._native import lib
 from .._overlap import Overlap
 from .._writer import Writer
 from .client import RankClient
 from .meters import RankRecorder
-from .post import HUB, Post
+from .post import HUB, AbsentError, Post
 
 
 class Vote(NamedTuple):
@@ -57,7 +57,11 @@ class RankWriter(Writer):
         self.report()
 
     def report(self) -> None:
-        super().report()
+        try:
+            super().report()
+        except AbsentError as error:
+            # A lost snapshot is an error even at the close, which forgives a rank that is only late.
+            raise TimeoutError(str(error)) from None
         while self.recorder and self.recorder.warnings:
             warn(self.recorder.warnings.popleft())
         if self._failures:
