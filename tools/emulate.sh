@@ -2,8 +2,8 @@
 # AVX-512 through SIMDe. Sourced by ./run.
 
 emulated_flags=(-std=c11 -D_GNU_SOURCE -ffp-contract=off -I. -Wall -Wextra -Werror -Wno-missing-field-initializers)
-emulated_sources=(daemon/kernels/{dispatch,plain}.c daemon/average/{freeze,lanes,pass,state,weight}.c
-    proto/{averages,convert,digest,dtype,finite,host,layout,ledger,placement,rule,schedule,status,text}.c)
+emulated_sources=(daemon/kernels/{dispatch,plain}.c daemon/average/{freeze,lanes,pass,state}.c
+    proto/{averages,convert,digest,dtype,finite,host,layout,ledger,placement,rule,schedule,status,text,weight}.c)
 # The libraries' headers are the same for every CPU. Nothing that is linked calls the libraries.
 arm_flags=(-Itests/unit/emulated/arm -idirafter /usr/include)
 
