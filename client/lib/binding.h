@@ -65,9 +65,9 @@ enum polyak_status polyak_run_load_state(struct polyak_run *run, const char *clo
 
 /* Exports a sharded run under the label of its first part. `supply` gives each whole tensor, to last until
  * its next call, or NULL to give up. */
-typedef const void *polyak_supply(const char *tensor);
+typedef const void *tensor_supply(const char *tensor);
 enum polyak_status polyak_version_export_whole(struct polyak_version *lead, const char *path,
-                                               polyak_supply *supply);
+                                               tensor_supply *supply);
 
 /* polyak_run_set() for several averages at once. With `rules`, each must have followed the run's own rule. */
 enum polyak_status polyak_run_adopt(struct polyak_run *run, const struct polyak_values *values,

@@ -13,7 +13,7 @@ struct assembly {
     struct pieces pieces;
     struct parts parts;
     char *window;
-    polyak_supply *supply;
+    tensor_supply *supply;
 };
 
 static enum status widen(struct layout *whole, const struct layout *layout, struct error *err)
@@ -218,7 +218,7 @@ static enum status read_supplied(struct polyak_version *version, uint64_t offset
 static const struct version_source from_caller = {hold_supplied, read_supplied, release, fini};
 
 enum polyak_status polyak_version_export_whole(struct polyak_version *lead, const char *path,
-                                               polyak_supply *supply)
+                                               tensor_supply *supply)
 {
     struct polyak_version *whole = whole_new(lead, &from_caller);
     if (!whole)
