@@ -10,7 +10,7 @@ struct member {
     const char *path;
     size_t given; /* its place among the caller's paths */
     int64_t step; /* in its training, or NO_STEP */
-    bool folded; /* the rule was due at it */
+    bool folded;  /* the rule was due at it */
     double weight;
 };
 
