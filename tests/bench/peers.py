@@ -66,6 +66,11 @@ class Peers:
         for average in self._averages:
             torch._foreach_lerp_(average, self._live, 1 - DECAY)
 
+    def rewrite(self):
+        """Reads and writes every average and no snapshot, which no pass can beat."""
+        for average in self._averages:
+            torch._foreach_neg_(average)
+
     def copy(self):
         torch._foreach_copy_(self._averages[0], self._live)
 

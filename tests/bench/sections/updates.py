@@ -2,7 +2,7 @@
 
 from .. import models, ours
 from ..peers import Peers
-from ..report import Target
+from ..report import Table, Target
 from ..timing import interleave, timed
 
 
@@ -20,6 +20,7 @@ def measure(size):
             "stall": ours.overlapped(late, optimizer, size.pick(ours.IDLE_S, 0)),
             "copy": timed(peers.copy),
             "blocking": ours.blocking(plain),
+            "rewrite": timed(peers.rewrite),
             "batched": ours.batched_pass(daemon, deep),
             "2 slots": ours.back_to_back(plain, 12),
             "8 slots": ours.back_to_back(deep, 25),
@@ -32,3 +33,9 @@ def measure(size):
     yield Target("The pass per snapshot, four waiting", ms["batched"], 0.33, *lerp)
     yield Target("Back-to-back updates, 2 slots", ms["2 slots"], 1.0, *lerp)
     yield Target("Back-to-back updates, 8 slots", ms["8 slots"], 0.6, *lerp)
+    rows = {"Only rewriting the averages, `_foreach_neg_`": ms["rewrite"], "The pass": ms["blocking", "pass"]}
+    yield Table(
+        "floor",
+        ["Four averages", "ms", "Of L"],
+        [[name, time, time / ms["lerp"]] for name, time in rows.items()],
+    )
