@@ -42,6 +42,16 @@ def daemon(start_daemon):
     return start_daemon()
 
 
+@pytest.fixture
+def state(temp):
+    return temp / "state"
+
+
+@pytest.fixture
+def keeper(start_daemon, state):
+    return lambda *flags, **options: start_daemon("--state-dir", state, *flags, **options)
+
+
 @pytest.fixture(params=["ipc", "tcp"])
 def endpoint(request, daemon):
     return getattr(daemon, request.param)

@@ -53,16 +53,6 @@ sys.stdin.read()
 """
 
 
-@pytest.fixture
-def state(temp):
-    return temp / "state"
-
-
-@pytest.fixture
-def keeper(start_daemon, state):
-    return lambda *flags, **options: start_daemon("--state-dir", state, *flags, **options)
-
-
 class Job:
     def __init__(self, daemon, name="job", size=4):
         self.model = {"w": np.zeros(size, "float32")}

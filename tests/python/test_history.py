@@ -40,16 +40,6 @@ int fsync(int fd)
 
 
 @pytest.fixture
-def state(temp):
-    return temp / "state"
-
-
-@pytest.fixture
-def keeper(start_daemon, state):
-    return lambda *flags, **options: start_daemon("--state-dir", state, *flags, **options)
-
-
-@pytest.fixture
 def gated(temp):
     """The gate, which is shut, and the environment of a daemon that minds it."""
     subprocess.run(
